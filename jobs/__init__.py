@@ -1,0 +1,1 @@
+"""Workloads on the public API, short enough to copy."""

@@ -1,0 +1,38 @@
+"""Fast collectives for MPI jobs. Importing this package starts neither MPI nor CUDA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mpicoll.errors import CollectiveTimeout, Error, LaunchError, MismatchError, RankLostError
+
+if TYPE_CHECKING:
+    from mpicoll.bootstrap import init
+    from mpicoll.communicator import Communicator
+    from mpicoll.handles import Handle
+
+__version__ = "0.1.0"
+__all__ = [
+    "CollectiveTimeout",
+    "Communicator",
+    "Error",
+    "Handle",
+    "LaunchError",
+    "MismatchError",
+    "RankLostError",
+    "init",
+]
+
+# Loaded on first use: pytest and torch import this package's plugins in every process.
+_HOMES = {"init": "bootstrap", "Communicator": "communicator", "Handle": "handles"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"mpicoll.{_HOMES[name]}"), name)
+    if name == "train":
+        return import_module("mpicoll.train")
+    raise AttributeError(f"module 'mpicoll' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

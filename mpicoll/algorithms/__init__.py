@@ -1,0 +1,28 @@
+"""Collective algorithms as schedules, with their checker and their cost."""
+
+from mpicoll.algorithms import aggregate, direct, halving, hierarchical, ring, tree
+from mpicoll.algorithms.placement import Placement
+from mpicoll.algorithms.schedule import Schedule
+
+_MODULES = {
+    "ring": ring,
+    "tree": tree,
+    "halving": halving,
+    "hierarchical": hierarchical,
+    "aggregate": aggregate,
+    "direct": direct,
+}
+
+
+def applicable(kind: str, placement: Placement) -> list[str]:
+    """The algorithms that have a schedule for this kind of collective here."""
+    return [
+        name
+        for name, module in _MODULES.items()
+        if kind in module.KINDS and (name != "aggregate" or placement.servers)
+    ]
+
+
+def build(name: str, kind: str, placement: Placement, rank: int, root: int = 0, nbytes: int = 1 << 30) -> Schedule:
+    schedule: Schedule = _MODULES[name].schedule(kind, placement, rank, root, nbytes)
+    return schedule

@@ -1,0 +1,115 @@
+"""Prices a schedule from link rates and latencies, and picks the cheapest.
+
+Only a few nodes' ranks and one round of each phase are looked at, so 100,000 ranks cost no more to
+price than 100. Every rank looks at the same ones, and so reaches the same choice.
+"""
+
+from typing import NamedTuple
+
+from mpicoll import algorithms
+from mpicoll.algorithms.placement import Placement
+from mpicoll.algorithms.schedule import SEND, Schedule
+
+MESSAGE_BYTES = 256 << 10  # what the chunks are sized to give
+SCRATCH_BYTES = 10 << 20  # for all of a rank's lanes together
+_SAMPLED_PER_NODE = 8
+
+
+class Links(NamedTuple):
+    network_rate: float  # bytes per second, each way, for a whole node
+    network_latency: float  # seconds for a round that crosses nodes
+    local_rate: float  # bytes per second for one rank within its node
+    local_latency: float
+    message_seconds: float = 0.0  # what each message to another node costs its sender
+    call_seconds: float = 0.0
+
+
+class Price(NamedTuple):
+    seconds: float
+    rounds: int
+    network_bytes: float  # through the busiest node's link, in its busier direction
+
+
+def chunk_bytes(schedule: Schedule, kind: str, message_bytes: int = MESSAGE_BYTES) -> int:
+    """As large as gives each message its size, and as small as keeps the lanes within their memory."""
+    needed = schedule.scratch + (kind in ("reduce", "reduce_scatter"))
+    if kind in ("broadcast", "all_gather"):
+        return message_bytes * schedule.blocks
+    return int(min(message_bytes * schedule.blocks, SCRATCH_BYTES / schedule.lanes / needed))
+
+
+class Load(NamedTuple):
+    """What a schedule asks of the links, for an array of one byte."""
+
+    schedule: Schedule
+    rounds: int
+    latency: float
+    network: float
+    local: float
+    messages: float
+    path: float  # the seconds that one chunk spends on the wire, round after round, for each byte
+
+
+def measure_load(name: str, kind: str, placement: Placement, links: Links, nbytes: int) -> Load:
+    nodes = placement.nodes
+    sampled = [nodes[index] for index in sorted({0, len(nodes) // 2, max(len(nodes) - 2, 0)})]
+    if name == "aggregate":
+        sampled.append([placement.size])
+    loads = [_node_load(name, kind, placement, links, nbytes, ranks) for ranks in sampled]
+    return Load(loads[0].schedule, *(max(values) for values in list(zip(*loads))[1:]))
+
+
+def _node_load(name: str, kind: str, placement: Placement, links: Links, nbytes: int, ranks: list[int]) -> Load:
+    neighbours = set(ranks)
+    half = _SAMPLED_PER_NODE // 2
+    sample = ranks if len(ranks) <= 2 * half else ranks[:half] + ranks[-half:]
+    network, local, latency, messages, path, rounds = [0.0, 0.0], 0.0, 0.0, 0.0, 0.0, 0
+    for index, rank in enumerate(sample):
+        # The first and the last rank have roles of their own. The others stand for the rest.
+        weight = 1 if index in (0, len(sample) - 1) else (len(ranks) - 2) / (len(sample) - 2)
+        schedule = algorithms.build(name, kind, placement, rank, 0, nbytes)
+        own_local, own_messages, rounds = [0.0, 0.0], 0.0, 0
+        for phase in (phase for phase in schedule.phases if phase.rounds):
+            far, near = [0.0, 0.0], [0.0, 0.0]
+            for verb, peer, first, stop in (transfers := phase.transfers(0)):
+                (near if peer in neighbours else far)[verb == SEND] += (stop - first) / schedule.blocks
+                own_messages += phase.rounds * (verb == SEND and peer not in neighbours)
+            crosses = far[1] > 0 or not any(near) if transfers else not phase.within_node
+            crosses = crosses and (len(placement.nodes) > 1 or name == "aggregate")
+            share = phase.rounds * weight / len(ranks)
+            latency += share * (links.network_latency if crosses else links.local_latency)
+            path += phase.rounds * weight * far[1] / links.network_rate + share * near[1] / links.local_rate
+            for way in (0, 1):
+                network[way] += phase.rounds * weight * far[way]
+                own_local[way] += phase.rounds * near[way]
+            rounds += phase.rounds
+        local, messages = max(local, *own_local), max(messages, own_messages)
+    if name == "tree":  # a node's own transfers are only part of a chunk's way up and down
+        path = max(path, len(placement.nodes).bit_length() / links.network_rate * (len(placement.nodes) > 2))
+    return Load(schedule, rounds, latency, max(network), local, messages, path)
+
+
+def price(load: Load, kind: str, links: Links, nbytes: int) -> Price:
+    """The busiest link sets the pace, and the first chunk pays for the whole way."""
+    chunk = min(nbytes, chunk_bytes(load.schedule, kind))
+    pace = max(load.network / links.network_rate, load.local / links.local_rate)
+    messages = load.messages * max(nbytes / max(chunk, 1), 1) * links.message_seconds
+    seconds = links.call_seconds + load.latency + messages + chunk * max(load.path, pace) + (nbytes - chunk) * pace
+    return Price(seconds, load.rounds, load.network * nbytes)
+
+
+class Model:
+    def __init__(self, placement: Placement, links: Links) -> None:
+        self.placement, self.links = placement, links
+        self._loads: dict[tuple[str, str, bool], Load] = {}
+
+    def prices(self, kind: str, nbytes: int) -> dict[str, Price]:
+        """The candidates for `auto`, cheapest first."""
+        found = {}
+        for name in algorithms.applicable(kind, self.placement):
+            if name != "direct":
+                key = (name, kind, name == "halving" and nbytes <= algorithms.halving.DOUBLING_BYTES)
+                if key not in self._loads:
+                    self._loads[key] = measure_load(name, kind, self.placement, self.links, nbytes)
+                found[name] = price(self._loads[key], kind, self.links, nbytes)
+        return dict(sorted(found.items(), key=lambda item: item[1].seconds))

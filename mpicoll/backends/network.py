@@ -1,0 +1,102 @@
+"""Plans for host arrays that cross nodes, as MPI point-to-point messages."""
+
+import ctypes
+import pickle
+from functools import cache
+from typing import Any
+
+from mpicoll import algorithms, dtypes, native
+from mpicoll.algorithms import cost, halving, selection
+from mpicoll.algorithms.schedule import ADD, SEND, TAKE
+from mpicoll.backends import Prepared, arithmetic, identity
+from mpicoll.backends.compiler import Program, compile_movement, compile_schedule
+from mpicoll.backends.movement import NOTHING, longest_piece, movement
+from mpicoll.calls import CUTTING, JOINING, Call
+from mpicoll.native import core
+
+_TELLS, _MERGES, _ADOPTS = 1, 2, 4
+_MOVEMENT_BYTES = 4 << 20
+
+
+@cache
+def _entry_points() -> tuple[int, ...]:
+    from mpi4py import MPI
+
+    # A symbol looked up in mpi4py's extension comes from whichever MPI library it was linked to.
+    library = ctypes.CDLL(MPI.__file__)
+    functions = (library.MPI_Isend, library.MPI_Irecv, library.MPI_Test)
+    return (*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), MPI.BYTE.handle)
+
+
+def mpi_handles(comm: Any) -> tuple[int, ...]:
+    return (*_entry_points(), comm.handle)
+
+
+def agreement_pattern(placement: algorithms.Placement, rank: int) -> bytes:
+    """Recursive doubling among the nodes' first ranks."""
+    if rank >= placement.size or placement.neighbours(rank)[0] != rank:
+        return b""
+    node, rows = placement.node_of[rank], []
+    for _, transfers in halving.doubling(len(placement.nodes), node).rounds():
+        if transfers:
+            does = sum({SEND: _TELLS, ADD: _MERGES, TAKE: _ADOPTS}[transfer.verb] for transfer in transfers)
+            rows.append((placement.nodes[transfers[0].peer][0], does, transfers[0].peer < node))
+    return native.table(rows)
+
+
+class NetworkBackend:
+    def __init__(self, rank: int, model: cost.Model, table: selection.Table, message_bytes: int | None) -> None:
+        self.rank, self.model, self.table = rank, model, table
+        self.placement, self.size = model.placement, model.placement.size
+        self.message_bytes = message_bytes or cost.MESSAGE_BYTES
+
+    def choose(self, call: Call) -> selection.Choice:
+        candidates = algorithms.applicable(call.kind, self.placement)
+        # A float16 sum could overflow on its way to a mean that fits.
+        if call.op and (call.reproducible or (call.op, call.dtype) == ("avg", "float16")):
+            served = call.algorithm == "aggregate" and "aggregate" in candidates
+            return selection.Choice("aggregate" if served else "direct", "each block is added once, in rank order")
+        if call.compress and len(self.placement.nodes) > 1:
+            return selection.Choice("hierarchical", "only traffic between nodes is compressed")
+        fits = call.nbytes <= core.RIDING_BYTES and call.kind != "all_to_all"
+        if fits and (call.algorithm == "auto" or (call.algorithm, call.kind) == ("halving", "all_reduce")):
+            return selection.Choice("agreement", "small enough to ride with the agreement")
+        if not candidates:
+            return selection.Choice("direct", "every byte goes straight to its rank")
+        if call.algorithm in candidates:
+            return selection.Choice(call.algorithm, "forced")
+        return selection.choose(call.kind, call.nbytes, self.model, self.table)
+
+    def prepare(self, call: Call) -> Prepared:
+        name = self.choose(call).algorithm
+        fields = {**identity(call, name), **arithmetic(call, self.size)}
+        if name == "agreement":
+            return Prepared(native.make_plan(self._ride(call), route=native.Route.RIDE, bytes=call.nbytes, **fields))
+        notice = b""
+        if name == "aggregate" and self.rank == 0:
+            notice = pickle.dumps(call)
+            fields |= {"notified_from": self.size, "notified_to": self.size + self.placement.servers}
+        if call.compress and name == "hierarchical" and len(self.placement.nodes) > 1:
+            fields["wire_type"] = dtypes.NAMES.index(call.compress)
+        else:
+            call = call._replace(compress=None)
+        steps, spans, *geometry = self._compile(call, name)
+        fields |= dict(zip(Program._fields[2:], geometry))
+        return Prepared(native.make_plan(spans, steps, notice, route=native.Route.RUN_STEPS, **fields))
+
+    def _ride(self, call: Call) -> list[tuple[int, int]]:
+        whole = (0, call.nbytes)
+        own = call.spans(call.rows(self.size))[self.rank] if call.kind in (*JOINING, *CUTTING) else whole
+        put = NOTHING if not call.reads(self.rank) else own if call.kind in JOINING else whole
+        take = own if call.kind in CUTTING else whole
+        return [put, NOTHING if call.result_shape(self.size, self.rank) is None else take]
+
+    def _compile(self, call: Call, name: str) -> Program:
+        if not algorithms.applicable(call.kind, self.placement):
+            sends, takes, _ = movement(call, self.rank, self.size)
+            stride = _MOVEMENT_BYTES * self.message_bytes // cost.MESSAGE_BYTES
+            return compile_movement(sends, takes, self.rank, longest_piece(call, self.size), stride)
+        schedule = algorithms.build(name, call.kind, self.placement, self.rank, call.root, call.nbytes)
+        local_rank = self.placement.neighbours(self.rank).index(self.rank) if self.rank < self.size else 0
+        chunk_bytes = cost.chunk_bytes(schedule, call.kind, self.message_bytes)
+        return compile_schedule(call, schedule, self.rank, self.size, local_rank, chunk_bytes)

@@ -1,0 +1,27 @@
+"""Plans for a communicator whose ranks all share one node. native/node.h describes the protocol."""
+
+from mpicoll import native
+from mpicoll.backends import Prepared, arithmetic, identity
+from mpicoll.backends.movement import NOTHING, equal_shares, longest_piece, movement
+from mpicoll.calls import REDUCING, Call
+
+
+class SharedMemoryBackend:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def prepare(self, call: Call) -> Prepared:
+        if call.kind in REDUCING:
+            scatters = call.kind == "reduce_scatter"
+            spans = call.spans(call.rows(self.size)) if scatters else equal_shares(call.nbytes, self.size)
+            fields = {
+                "route": native.Route.REDUCE_ON_NODE,
+                "bytes": call.nbytes,
+                "deliver_to": native.TO_OWNERS if scatters else call.root if call.root >= 0 else native.TO_ALL,
+                **arithmetic(call, self.size),
+            }
+        else:
+            sends, takes, dealt = movement(call, self.rank, self.size)
+            spans = takes + (sends if dealt else [max(*sends, NOTHING)])
+            fields = {"route": native.Route.MOVE_ON_NODE, "dealt": dealt, "longest": longest_piece(call, self.size)}
+        return Prepared(native.make_plan(spans, **fields, **identity(call, "shm")))

@@ -1,0 +1,123 @@
+"""mpicoll.init: from an MPI communicator to a Communicator."""
+
+import sys
+from typing import Any
+
+from mpicoll import cuda, launch, polling, process, settings
+from mpicoll.backends import server
+from mpicoll.communicator import Communicator, internals
+from mpicoll.errors import CollectiveTimeout, LaunchError, MismatchError, group_by_text, log
+from mpicoll.group import Blueprint, Group
+from mpicoll.requests import whole_number
+
+
+def init(
+    comm: Any = None,
+    *,
+    timeout: float | None = None,
+    device: str | None = None,
+    aggregators: int = 0,
+    gpu_transport: str | None = None,
+    excepthook: bool = True,
+) -> Communicator:
+    """Starts MPI if need be, and gives a Communicator over `comm`'s ranks, or the whole job's. Collective.
+
+    timeout: seconds that a call may stand still, 30 minutes by default.
+    device: "gpu" gives each rank a GPU and makes it current, "auto" does so if every rank can have
+        one, and with "cpu" or None the communicator follows the arrays that it is given.
+    aggregators: turns that many of the last ranks into reduction servers. There `init` never returns.
+    gpu_transport: "host" stages GPU arrays through host memory in place of NCCL.
+    excepthook: whether an uncaught exception on one rank ends the whole job.
+    """
+    chosen = settings.load()
+    if timeout is not None:
+        chosen = chosen._replace(timeout=settings.positive_seconds(timeout))
+    if gpu_transport is not None:
+        chosen = chosen._replace(gpu_transport=settings.gpu_transport(gpu_transport))
+    if device not in (None, "auto", "cpu", "gpu"):
+        raise ValueError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
+    mpi = launch.start_mpi()
+    comm = mpi.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+        raise TypeError(f"init takes an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+    if not 0 <= whole_number(aggregators, "aggregators") < comm.size:
+        raise ValueError(f"aggregators={aggregators} must leave at least one of the {comm.size} ranks to work")
+
+    on_stall = _Deadline(chosen)
+    this, channel, members = process.join(mpi, comm, on_stall)
+    if excepthook:
+        this.install_excepthook()
+    world_ranks = tuple(channel.members[member].world_rank for member in members)
+    this.inits[world_ranks] += 1
+    name = "world" if world_ranks == tuple(range(this.size)) else f"the group of world rank {world_ranks[0]}"
+    name += f" #{this.inits[world_ranks]}" if this.inits[world_ranks] > 1 else ""
+    _compare_arguments(comm, f"device={device or 'cpu'!r}, aggregators={aggregators}", on_stall)
+    group = Group(Blueprint(this, channel, members, name, chosen, aggregators), comm, on_stall)
+
+    if aggregators:
+        comm = group.library.comm.Dup()
+    if group.rank >= group.size:
+        server.serve(group.wire, group.engine, group.network, lambda seconds: _while_idle(group, seconds))
+        group.close("exited")
+        sys.exit(0)
+    communicator = Communicator(group, comm, owns_mpi=aggregators > 0)
+    if device in ("auto", "gpu"):
+        _assign_gpus(communicator, group, required=device == "gpu")
+    return communicator
+
+
+class _Deadline:
+    """Before a communicator exists, there is no way to ask who is late."""
+
+    def __init__(self, chosen: settings.Settings) -> None:
+        self.chosen, self.warned = chosen, False
+
+    def __call__(self, seconds: float) -> None:
+        text = f"mpicoll.init has waited {seconds:.0f} s. Every rank of its communicator must call it"
+        if seconds > self.chosen.timeout:
+            raise CollectiveTimeout(text)
+        if seconds > self.chosen.warn_after and not self.warned:
+            self.warned = True
+            log.warning("%s.", text)
+
+
+def _compare_arguments(comm: Any, arguments: str, on_stall: polling.OnStall) -> None:
+    private = polling.duplicate(comm, on_stall)
+    everyone = polling.gather_objects(private, arguments, on_stall)
+    private.Free()
+    if len(set(everyone)) > 1:
+        raise MismatchError("\n  ".join(["the ranks disagree on init:", *group_by_text(enumerate(everyone))]))
+
+
+def _while_idle(group: Group, seconds: float) -> None:
+    """A server has no deadline, but does not outlive the worker that it listens to."""
+    group.monitor.channel.serve()
+    group.monitor.check_lost(seconds, [0], "a reduction server")
+
+
+def _assign_gpus(comm: Communicator, group: Group, required: bool) -> None:
+    # A rank's place among all of the job's ranks on its node, so that subgroups do not all take GPU 0.
+    channel = group.blueprint.channel
+    node = channel.members[channel.rank].node
+    place = sum(member.node == node for member in channel.members[: channel.rank])
+    try:
+        index, problem = place % cuda.count_devices(), None
+    except LaunchError as error:
+        index, problem = 0, str(error)
+    problems = [(rank, text) for rank, text in enumerate(comm.all_gather_object(problem)) if text]
+    if problems:
+        comm.device_reason = "; ".join(group_by_text(problems))
+        if required:
+            comm.close()
+            raise LaunchError(f"a GPU was asked for, and there is none for {comm.device_reason}")
+        return
+    cuda.use_device(index)
+    comm.device, comm.device_reason = "gpu", "every rank has a GPU"
+    gpu = internals(comm).gpu
+    gpu.device = index
+    if not gpu.staged:
+        try:
+            internals(comm).queue.in_turn(lambda: gpu.communicator("auto"))
+        except LaunchError:
+            comm.close()
+            raise

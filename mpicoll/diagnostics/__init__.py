@@ -1,0 +1,1 @@
+"""The record of calls, and finding out why a job is stuck."""

@@ -1,0 +1,80 @@
+"""Messages about the job's health, on an MPI communicator that lasts as long as the process.
+
+It is never freed, so a late message cannot turn up in some later communicator.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Member(NamedTuple):
+    """What every rank knows of every other from the start."""
+
+    world_rank: int
+    node: int
+    host: str
+    pid: int
+    pid_space: str
+    cores: int  # a bit for each core that it may run on
+    switch: str
+    network: tuple[str, float] | None  # the kind of its node's fastest ports, and their bytes per second
+
+
+def pid_space() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return f"unknown {os.getpid()}"
+
+
+class Channel:
+    def __init__(self, comm: Any, members: Sequence[Member], threaded: bool) -> None:
+        self.comm, self.members, self.threaded = comm, members, threaded
+        self.rank = int(comm.rank)
+        self.by_world_rank = {member.world_rank: rank for rank, member in enumerate(members)}
+        self.on_message: Callable[[Channel, int, tuple[Any, ...]], None] = lambda *_: None
+        self._lock = threading.RLock()
+        self._sending: list[Any] = []
+        self._open = True
+
+    def _usable(self) -> bool:
+        return self._open and (self.threaded or threading.current_thread() is threading.main_thread())
+
+    def send(self, rank: int, *message: Any) -> None:
+        from mpi4py import MPI
+
+        with self._lock:
+            try:
+                if self._usable():
+                    self._sending.append(self.comm.isend(message, rank))
+            except MPI.Exception:
+                return  # a rank that cannot be reached shows as one that does not answer
+
+    def serve(self) -> None:
+        from mpi4py import MPI
+
+        # Another thread may be stuck in MPI with the lock, and deadlines must still pass.
+        if not self._lock.acquire(timeout=0.05):
+            return
+        try:
+            status = MPI.Status()
+            # A probe that drives MPI's progress may only show the message to the next probe.
+            while self._usable() and (message := self.comm.improbe(status=status) or self.comm.improbe(status=status)):
+                self.on_message(self, status.Get_source(), message.recv())
+            if self._usable():
+                self._sending = [request for request in self._sending if not request.Test()]
+        except MPI.Exception:
+            self._sending = []
+        finally:
+            self._lock.release()
+
+    def visible_pid(self, rank: int) -> int | None:
+        """The rank's process id, where this process can look it up."""
+        own, theirs = self.members[self.rank], self.members[rank]
+        return theirs.pid if (own.node, own.pid_space) == (theirs.node, theirs.pid_space) else None
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False

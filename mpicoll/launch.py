@@ -1,0 +1,86 @@
+"""Starting MPI, and catching launches that could only go wrong in silence."""
+
+import sys
+from typing import Any
+
+from mpicoll.errors import LaunchError
+from mpicoll.settings import foreign, foreign_count
+
+NO_MPI = (
+    "no MPI library could be loaded. On a cluster, load the site's MPI module. Elsewhere, install one: "
+    "`pip install mpich`, or your system's MPICH or Open MPI"
+)
+
+
+def import_mpi() -> Any:
+    """mpi4py's MPI module, without starting MPI."""
+    if "mpi4py.MPI" not in sys.modules:
+        import mpi4py
+
+        before = mpi4py.rc.initialize
+        mpi4py.rc.initialize = False
+        if mpi4py.rc.finalize is None:
+            mpi4py.rc.finalize = True
+        try:
+            import mpi4py.MPI
+        except (ImportError, RuntimeError, OSError) as error:
+            raise LaunchError(f"{NO_MPI} ({str(error).splitlines()[0]})") from None
+        finally:
+            mpi4py.rc.initialize = before
+    return sys.modules["mpi4py.MPI"]
+
+
+def library_name(mpi: Any) -> str:
+    vendor, version = mpi.get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def srun_plugin(mpi: Any) -> str:
+    """The value of `srun --mpi=` that this MPI library needs."""
+    build = mpi.Get_library_version().lower()
+    if "cray" in build:
+        return "cray_shasta"
+    return "pmix" if mpi.get_vendor()[0] == "Open MPI" or "pmix" in build.replace("without-pmix", "") else "pmi2"
+
+
+def _srun_tasks() -> int:
+    """How many tasks srun started, if it started this process itself and not some mpiexec's helper."""
+    through_mpiexec = foreign("MPI_LOCALNRANKS") or foreign("OMPI_COMM_WORLD_SIZE")
+    return 0 if through_mpiexec else foreign_count("SLURM_STEP_NUM_TASKS")
+
+
+def _srun_cure(mpi: Any) -> str:
+    return f"{library_name(mpi)} needs `srun --mpi={srun_plugin(mpi)}`"
+
+
+def start_mpi() -> Any:
+    if foreign("TORCHELASTIC_RUN_ID") and foreign_count("WORLD_SIZE") > 1:
+        raise LaunchError(
+            "torchrun started these processes, so they are not MPI ranks. Start the same script with "
+            f"`mpiexec -n {foreign_count('WORLD_SIZE')} python ...`, or with srun"
+        )
+    mpi = import_mpi()
+    if mpi.Is_finalized():
+        raise LaunchError("MPI has already been finalized in this process")
+    if not mpi.Is_initialized():
+        # These launches abort inside MPI_Init, with nothing to say why.
+        if _srun_tasks() > 1:
+            has_pmix, needs_pmix = bool(foreign("PMIX_RANK")), srun_plugin(mpi) == "pmix"
+            if (has_pmix and srun_plugin(mpi) == "pmi2") or (needs_pmix and not has_pmix and not foreign("PMI_RANK")):
+                raise LaunchError(f"srun started {_srun_tasks()} tasks that cannot join: {_srun_cure(mpi)}")
+        import mpi4py
+
+        if mpi4py.rc.threads:
+            mpi.Init_thread(getattr(mpi, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
+        else:
+            mpi.Init()
+    if mpi.COMM_WORLD.size == 1:
+        _refuse_separate_worlds(mpi)
+    return mpi
+
+
+def _refuse_separate_worlds(mpi: Any) -> None:
+    by_mpiexec = max(foreign_count("OMPI_COMM_WORLD_SIZE"), foreign_count("PMI_SIZE"))
+    if (tasks := _srun_tasks() or by_mpiexec) > 1:
+        cure = _srun_cure(mpi) if _srun_tasks() else f"use the mpiexec that belongs to {library_name(mpi)}"
+        raise LaunchError(f"the launcher started {tasks} processes, but each is an MPI world of one rank: {cure}")

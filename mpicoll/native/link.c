@@ -1,0 +1,117 @@
+/* MPI requests, and the agreement that opens every call across nodes. */
+#include "link.h"
+
+#include <string.h>
+
+/* Nothing wakes a rank when a message arrives, so it polls for longer before it naps. */
+enum { YIELD_NANOSECONDS = 5000000, SHORTEST_NAP = 20000, LONGEST_NAP = 1000000 };
+
+static Outcome checked(Waiter *waiter, int code) {
+    if (code) waiter->mpi_error = code;
+    return code ? FAILED : DONE;
+}
+
+Outcome link_post(Link *link, Waiter *waiter, bool sends, const char *data, size_t bytes, int peer, int tag,
+                  Request *request) {
+    const Mpi *mpi = &link->mpi;
+    *request = (Request){0, peer};
+    return checked(waiter, sends ? mpi->isend(data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle)
+                                 : mpi->irecv((char *)data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle));
+}
+
+/* Moves `finished` past the requests that are complete, up to the first that is not. */
+Outcome link_poll(Link *link, Waiter *waiter, Request *requests, size_t count, size_t *finished) {
+    for (; *finished < count; ++*finished) {
+        int64_t status[8]; /* larger than any library's MPI_Status */
+        int complete = 0;
+        TRY(checked(waiter, link->mpi.test(&requests[*finished].handle, &complete, status)));
+        if (!complete) break;
+    }
+    return DONE;
+}
+
+/* Lets a little time pass. Returns true when the stall is due to be reported. */
+bool link_pause(Waiter *waiter, Stall *stall) {
+    Advice advice = stall_advice(stall, waiter, YIELD_NANOSECONDS);
+    if (advice == SLEEP) {
+        uint64_t nap = SHORTEST_NAP + stall->waited / 256;
+        nanosleep(&(struct timespec){0, (long)(nap < LONGEST_NAP ? nap : LONGEST_NAP)}, NULL);
+    }
+    return advice == REPORT;
+}
+
+Outcome link_await(Link *link, Waiter *waiter, Request *requests, size_t count) {
+    Stall stall = {0};
+    size_t finished = 0;
+    for (;;) {
+        TRY(link_poll(link, waiter, requests, count, &finished));
+        if (finished == count) return DONE;
+        if (link_pause(waiter, &stall)) TRY(waiter->stalled(waiter, stall.waited, &requests[finished].peer, 1));
+    }
+}
+
+static Outcome exchange_ballots(Link *link, Waiter *waiter, const Ride *ride) {
+    Ballot *own = &link->own, *theirs = &link->theirs;
+    const size_t bytes = offsetof(Ballot, payload) + ride->bytes;
+    for (size_t round = 0; round < link->pattern_length; round++) {
+        const Exchange *exchange = &link->pattern[round];
+        const int peer = (int)exchange->peer;
+        Request requests[2];
+        size_t count = 0;
+        if (exchange->does & (MERGES | ADOPTS))
+            TRY(link_post(link, waiter, false, (char *)theirs, sizeof *theirs, peer, AGREEMENT_TAG, &requests[count++]));
+        if (exchange->does & TELLS)
+            TRY(link_post(link, waiter, true, (char *)own, bytes, peer, AGREEMENT_TAG, &requests[count++]));
+        announce_posted(waiter);
+        TRY(link_await(link, waiter, requests, count));
+
+        if (exchange->does & ADOPTS) memcpy(own, theirs, bytes);
+        if (!(exchange->does & MERGES)) continue;
+        own->disagreed |= theirs->disagreed | (own->digest != theirs->digest);
+        if (!own->disagreed && ride->bytes) {
+            const char *sources[] = {own->payload, own->payload};
+            sources[!exchange->peer_comes_first] = theirs->payload;
+            ride->fold(&(Operands){(char *[]){own->payload}, sources, 1, 2, 1}, ride->bytes);
+        }
+    }
+    return DONE;
+}
+
+/* The node meets, its first rank speaks for it, and the node meets again to hear the result. */
+Outcome link_agree(Link *link, Node *node, Waiter *waiter, uint64_t digest, const Ride *ride, const char *source,
+                   char *target) {
+    Ballot *own = &link->own;
+    const size_t bytes = offsetof(Ballot, payload) + ride->bytes;
+    const bool alone = node->size == 1;
+    char *payload = alone ? own->payload : outbox(node, ride->bytes);
+    memset(payload, 0, ride->bytes);
+    if (ride->put.bytes) memcpy(payload + ride->put.at, source, (size_t)ride->put.bytes);
+    Outcome outcome = alone ? DONE : node_meet(node, waiter, digest);
+    if (outcome == FAILED) return FAILED;
+
+    if (node->rank == 0) {
+        own->digest = digest;
+        own->disagreed = outcome == DISAGREED;
+        if (!alone && !own->disagreed && ride->bytes) {
+            const char *sources[node->size];
+            for (int rank = 0; rank < node->size; rank++) sources[rank] = inbox(node, rank, ride->bytes);
+            ride->fold(&(Operands){(char *[]){own->payload}, sources, 1, node->size, 1}, ride->bytes);
+        }
+        TRY(exchange_ballots(link, waiter, ride));
+    }
+    const Ballot *result = own;
+    if (!alone) {
+        /* Ranks that disagree differ in `bytes` too, so the ballot always lies in the same place. */
+        if (node->rank == 0) memcpy(outbox(node, sizeof *own), own, bytes);
+        TRY(node_meet(node, waiter, 0));
+        result = (const Ballot *)inbox(node, 0, sizeof *own);
+    }
+    if (result->disagreed) return DISAGREED;
+    /* A broadcast's root gets back what it put in, and its array may be read-only. */
+    bool unchanged = source == target && ride->take.bytes && ride->divisor == 1 &&
+                     !memcmp(target, result->payload + ride->take.at, (size_t)ride->take.bytes);
+    if (ride->take.bytes && !unchanged)
+        ride->fold(&(Operands){&target, (const char *[]){result->payload + ride->take.at}, 1, 1, ride->divisor},
+                   (size_t)ride->take.bytes);
+    return DONE;
+}

@@ -1,0 +1,105 @@
+/* Flags between the ranks of a node: meetings, rounds, and finding each other's shared arrays. */
+#include "node.h"
+
+#include <string.h>
+
+enum { YIELD_NANOSECONDS = 2000000, NAP_NANOSECONDS = 2000000, BUSY_NAP_NANOSECONDS = 50000 };
+
+static inline _Atomic uint32_t *counter_of(const Node *node, int rank, size_t offset) {
+    return (_Atomic uint32_t *)((char *)desk_of(node, rank) + offset);
+}
+
+static inline bool behind(uint32_t value, uint32_t goal) { return (int32_t)(value - goal) < 0; }
+
+static Outcome report_late(const Node *node, Waiter *waiter, size_t offset, uint32_t goal, uint64_t waited) {
+    int late[MAX_LOCAL_RANKS], count = 0;
+    for (int rank = 0; rank < node->size; rank++)
+        if (behind(atomic_load_explicit(counter_of(node, rank, offset), memory_order_relaxed), goal))
+            late[count++] = node->ranks[rank];
+    return waiter->stalled(waiter, waited, late, count);
+}
+
+/* Raises this rank's counter at `offset` to `goal` and waits until every peer's is there too.
+ *
+ * No fence stands between the store and the look at `sleepers`, since it would be paid on every
+ * call. A wake-up can therefore be missed, rarely, which is why a nap has a time limit. */
+static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint32_t goal) {
+    _Atomic uint32_t *own = counter_of(node, node->rank, offset);
+    atomic_store_explicit(own, goal, memory_order_release);
+    if (atomic_load_explicit(&desk_of(node, node->rank)->sleepers, memory_order_relaxed)) wake_all(own);
+    announce_posted(waiter);
+
+    Stall stall = {0};
+    for (int rank = 0; rank < node->size; rank++) {
+        if (rank == node->rank) continue;
+        _Atomic uint32_t *counter = counter_of(node, rank, offset);
+        uint32_t seen;
+        while (behind(seen = atomic_load_explicit(counter, memory_order_acquire), goal)) {
+            if (waiter->meanwhile) TRY(waiter->meanwhile(waiter->meanwhile_argument));
+            Advice advice = stall_advice(&stall, waiter, YIELD_NANOSECONDS);
+            if (advice == REPORT) TRY(report_late(node, waiter, offset, goal, stall.waited));
+            if (advice == SLEEP) {
+                _Atomic uint32_t *sleepers = &desk_of(node, rank)->sleepers;
+                atomic_fetch_add(sleepers, 1);
+                sleep_on(counter, seen, waiter->meanwhile ? BUSY_NAP_NANOSECONDS : NAP_NANOSECONDS);
+                atomic_fetch_sub(sleepers, 1);
+            }
+        }
+    }
+    return DONE;
+}
+
+Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest) {
+    uint32_t turn = ++node->meeting & 1;
+    desk_of(node, node->rank)->mailboxes[turn].digest = digest;
+    TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting));
+    for (int rank = 0; rank < node->size; rank++)
+        if (rank != node->rank && desk_of(node, rank)->mailboxes[turn].digest != digest) return DISAGREED;
+    return DONE;
+}
+
+Outcome node_finish_round(Node *node, Waiter *waiter) {
+    return advance_together(node, waiter, offsetof(Desk, progress), ++node->progress);
+}
+
+static void locate(const Node *node, const char *pointer, int64_t *segment_id, int64_t *at) {
+    *segment_id = *at = 0;
+    for (int index = 0; index < node->segment_count; index++) {
+        const Segment *segment = &node->segments[index];
+        uintptr_t offset = (uintptr_t)pointer - (uintptr_t)(segment->base + node->rank * segment->stride);
+        if (offset < segment->stride) {
+            *segment_id = segment->id;
+            *at = (int64_t)offset;
+            return;
+        }
+    }
+}
+
+Outcome node_meet_large(Node *node, Waiter *waiter, uint64_t digest, const char *source, const char *target) {
+    Whereabouts *own = (Whereabouts *)outbox(node, sizeof *own);
+    locate(node, source, &own->source_segment, &own->source_at);
+    locate(node, target, &own->target_segment, &own->target_at);
+    TRY(node_meet(node, waiter, digest));
+    if (!waiter->agreed_at) waiter->agreed_at = now();
+    waiter->settle(waiter);
+    return DONE;
+}
+
+/* Every rank must name the same segment. Only then is it sure to be mapped by all of them, and
+ * all of them come to the same answer here. */
+static bool find(const Node *node, bool targets, char **pointers) {
+    const Segment *segment = NULL;
+    for (int rank = 0; rank < node->size; rank++) {
+        const Whereabouts *theirs = (const Whereabouts *)inbox(node, rank, sizeof *theirs);
+        int64_t id = targets ? theirs->target_segment : theirs->source_segment;
+        for (int index = 0; rank == 0 && index < node->segment_count; index++)
+            if (node->segments[index].id == id) segment = &node->segments[index];
+        if (!segment || segment->id != id) return false;
+        pointers[rank] = segment->base + rank * segment->stride + (targets ? theirs->target_at : theirs->source_at);
+    }
+    return true;
+}
+
+bool node_find_sources(const Node *node, const char **sources) { return find(node, false, (char **)sources); }
+
+bool node_find_targets(const Node *node, char **targets) { return find(node, true, targets); }

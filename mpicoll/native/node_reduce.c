@@ -1,0 +1,99 @@
+/* Reductions within a node. Every path folds in rank order, so all of them give the same bits. */
+#include <string.h>
+
+#include "node.h"
+
+/* In one step each rank reads every peer's whole array, so the limit falls as ranks are added. */
+enum { ONE_STEP_READ_BYTES = 16384, ONE_STEP_FLOOR = 256 };
+
+static inline bool receives_whole(const Node *node, const Reduction *reduction) {
+    return reduction->deliver_to == TO_ALL || reduction->deliver_to == node->rank;
+}
+
+static Outcome reduce_in_one_step(Node *node, Waiter *waiter, uint64_t digest, const Reduction *reduction,
+                                  const char *source, char *target) {
+    size_t bytes = reduction->bytes;
+    Span wanted = {0, receives_whole(node, reduction) ? (int64_t)bytes : 0};
+    if (reduction->deliver_to == TO_OWNERS) wanted = reduction->shares[node->rank];
+    memcpy(outbox(node, bytes), source, bytes);
+    TRY(node_meet(node, waiter, digest));
+
+    const char *sources[node->size];
+    for (int rank = 0; rank < node->size; rank++)
+        sources[rank] = (rank == node->rank ? source : inbox(node, rank, bytes)) + wanted.at;
+    reduction->fold(&(Operands){&target, sources, 1, node->size, reduction->divisor}, (size_t)wanted.bytes);
+    return DONE;
+}
+
+static Outcome reduce_in_place(Node *node, Waiter *waiter, const Reduction *reduction, const char **sources,
+                               char **targets, int target_count) {
+    Span share = reduction->shares[node->rank];
+    for (int rank = 0; rank < node->size; rank++) sources[rank] += share.at;
+    reduction->fold(&(Operands){targets, sources, target_count, node->size, reduction->divisor}, (size_t)share.bytes);
+    return node_finish_round(node, waiter);
+}
+
+/* Each piece takes three rounds, and three pieces are under way at a time:
+ *   stage    a rank copies its part of the others' shares into its slot
+ *   fold     each owner folds its share, and leaves the result in its right-hand neighbour's slot,
+ *            over the lines that it has just pulled into its own cache
+ *   collect  the ranks copy the results out */
+static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
+                                    char *target) {
+    const int size = node->size, own = node->rank;
+    const Span *shares = reduction->shares;
+    const bool collected = reduction->deliver_to != TO_OWNERS, whole = receives_whole(node, reduction);
+    /* With two ranks, nobody else reads the slot that a rank collects from: it is refilled at once. */
+    const size_t depth = size == 2 || !collected ? 2 : SLOTS;
+    const size_t piece = node->slot_bytes / (size_t)size / LINE * LINE;
+    size_t longest = 0;
+    for (int rank = 0; rank < size; rank++)
+        if ((size_t)shares[rank].bytes > longest) longest = (size_t)shares[rank].bytes;
+    const size_t pieces = (longest + piece - 1) / piece, rounds = pieces + (collected ? 2 : 1);
+
+    for (size_t round = 0; round < rounds; round++) {
+        for (int offset = 1; offset < size; offset++) {
+            int owner = (own + offset) % size;
+            Span share = shares[owner];
+            size_t bytes = round >= 2 && whole ? piece_bytes((size_t)share.bytes, round - 2, piece) : 0;
+            if (bytes)
+                kernels->copy(target + share.at + (round - 2) * piece,
+                              slot_of(node, (owner + 1) % size, (round - 2) % depth) + owner * piece, bytes);
+            if ((bytes = piece_bytes((size_t)share.bytes, round, piece)))
+                kernels->copy(slot_of(node, own, round % depth) + owner * piece, source + share.at + round * piece, bytes);
+        }
+        size_t bytes = round >= 1 ? piece_bytes((size_t)shares[own].bytes, round - 1, piece) : 0;
+        if (bytes) {
+            const size_t at = (round - 1) * piece;
+            const char *sources[size];
+            char *targets[2];
+            int target_count = 0;
+            for (int rank = 0; rank < size; rank++) sources[rank] = slot_of(node, rank, (round - 1) % depth) + own * piece;
+            if (collected && size > 1) targets[target_count++] = (char *)sources[(own + 1) % size];
+            if (whole || !collected) targets[target_count++] = target + (whole ? shares[own].at : 0) + at;
+            sources[own] = source + shares[own].at + at;
+            reduction->fold(&(Operands){targets, sources, target_count, size, reduction->divisor}, bytes);
+        }
+        if (round + 1 < rounds) TRY(node_finish_round(node, waiter));
+    }
+    return DONE;
+}
+
+Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction *reduction, const char *source,
+                    char *target) {
+    size_t bytes = reduction->bytes;
+    if (bytes <= ONE_STEP_FLOOR || (bytes <= MAILBOX_BYTES && bytes * (size_t)(node->size - 1) <= ONE_STEP_READ_BYTES))
+        return reduce_in_one_step(node, waiter, digest, reduction, source, target);
+
+    TRY(node_meet_large(node, waiter, digest, source, target));
+    const char *sources[node->size];
+    char *targets[node->size];
+    if (node_find_sources(node, sources)) {
+        if (reduction->deliver_to == TO_OWNERS) return reduce_in_place(node, waiter, reduction, sources, &target, 1);
+        if (reduction->deliver_to == TO_ALL && node_find_targets(node, targets)) {
+            for (int rank = 0; rank < node->size; rank++) targets[rank] += reduction->shares[node->rank].at;
+            return reduce_in_place(node, waiter, reduction, sources, targets, node->size);
+        }
+    }
+    return reduce_through_slots(node, waiter, reduction, source, target);
+}

@@ -1,0 +1,186 @@
+/* The common call enters C directly. Python checks and plans a call the first time it sees it, and
+ * teaches the engine; a later call with the same dtypes, shapes and keyword objects skips Python. */
+#include "engine.h"
+
+enum { OP, ROOT, ALGORITHM, REPRODUCIBLE, OUT, KEYWORDS, MAX_DIMENSIONS = 5, MEMOS = 512 };
+enum { NOTHING, GIVEN_X, GIVEN_OUT, NEW_ARRAY };
+
+typedef struct {
+    PyObject *dtype;
+    Py_ssize_t ndim, shape[MAX_DIMENSIONS];
+} Form;
+
+typedef struct {
+    Py_ssize_t kind;
+    PyObject *keywords[OUT];
+    Form x, out;
+} Key;
+
+struct Memo {
+    Key key;
+    PyObject *held; /* keeps the key's objects alive, so that no other can take their addresses */
+    Plan *plan;
+    PyObject *new_array_arguments;
+    int reads_x, target, result;
+    size_t x_bytes, out_bytes;
+    Py_ssize_t safe_overlap; /* the one offset of out from x at which they may overlap */
+};
+
+typedef struct {
+    PyObject_HEAD
+    PyMethodDef definition;
+    Engine *engine;
+    PyObject *in_python, *arguments; /* the tuple owns everything else here */
+    Py_ssize_t kind;
+    int accepted; /* a bit for each keyword that the method has */
+} Shortcut;
+
+static PyObject *keyword_names[KEYWORDS], *defaults[KEYWORDS], *numpy_empty;
+
+int prepare_shortcuts(PyObject *numpy) {
+    const char *names[] = {"op", "root", "algorithm", "reproducible", "out"};
+    for (int index = 0; index < KEYWORDS; index++) keyword_names[index] = PyUnicode_InternFromString(names[index]);
+    defaults[OP] = PyUnicode_InternFromString("sum");
+    defaults[ROOT] = PyLong_FromLong(0);
+    defaults[ALGORITHM] = PyUnicode_InternFromString("auto");
+    defaults[REPRODUCIBLE] = Py_False;
+    defaults[OUT] = Py_None;
+    numpy_empty = PyObject_GetAttrString(numpy, "empty");
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static inline bool describe(PyObject *object, Form *form, uint64_t *hash) {
+    if (object == Py_None) return true;
+    const Array *array = (const Array *)object;
+    if (Py_TYPE(object) != array_type || (~array->flags & (C_CONTIGUOUS | ALIGNED)) || array->ndim > MAX_DIMENSIONS) return false;
+    form->dtype = array->dtype;
+    form->ndim = array->ndim;
+    *hash = *hash * 31 + (uintptr_t)array->dtype;
+    for (int axis = 0; axis < array->ndim; axis++) *hash = *hash * 1000003 + (uint64_t)(form->shape[axis] = array->shape[axis]);
+    return true;
+}
+
+/* Fills in the key and returns its place in the table, or NULL for a call that only Python takes. */
+static inline Memo *place_of(Engine *engine, Key *key, Py_ssize_t kind, PyObject *x, PyObject *const *keywords) {
+    *key = (Key){kind, {keywords[OP], keywords[ROOT], keywords[ALGORITHM], keywords[REPRODUCIBLE]}, {0}, {0}};
+    uint64_t hash = (uint64_t)kind;
+    for (int index = 0; index < OUT; index++) hash += (uintptr_t)keywords[index] << index;
+    if (!engine->memos || !describe(x, &key->x, &hash) || !describe(keywords[OUT], &key->out, &hash)) return NULL;
+    return &engine->memos[(hash * 0x9e3779b97f4a7c15u >> 40) % MEMOS];
+}
+
+PyObject *engine_learn(Engine *engine, PyObject *arguments) {
+    Memo memo = {0};
+    PyObject *x, *keywords[KEYWORDS];
+    Py_ssize_t kind;
+    if (!PyArg_ParseTuple(arguments, "O!nO(OOOOO)piiOnnn", plan_type, &memo.plan, &kind, &x, &keywords[OP], &keywords[ROOT],
+                          &keywords[ALGORITHM], &keywords[REPRODUCIBLE], &keywords[OUT], &memo.reads_x, &memo.target,
+                          &memo.result, &memo.new_array_arguments, &memo.x_bytes, &memo.out_bytes, &memo.safe_overlap))
+        return NULL;
+    if (!engine->memos && !engine->stopped && !(engine->memos = calloc(MEMOS, sizeof(Memo)))) return PyErr_NoMemory();
+    Memo *place = place_of(engine, &memo.key, kind, x, keywords);
+    if (!place) Py_RETURN_NONE;
+    memo.held = PyTuple_Pack(8, memo.plan, memo.new_array_arguments, keywords[OP], keywords[ROOT], keywords[ALGORITHM],
+                             keywords[REPRODUCIBLE], memo.key.x.dtype ? memo.key.x.dtype : Py_None,
+                             memo.key.out.dtype ? memo.key.out.dtype : Py_None);
+    if (!memo.held) return NULL;
+    PyObject *replaced = place->held;
+    *place = memo;
+    Py_XDECREF(replaced);
+    Py_RETURN_NONE;
+}
+
+void forget_memos(Engine *engine) {
+    for (int index = 0; engine->memos && index < MEMOS; index++) Py_XDECREF(engine->memos[index].held);
+    free(engine->memos);
+    engine->memos = NULL;
+}
+
+static inline bool usable(const Memo *memo, PyObject *x, PyObject *out) {
+    if (memo->target == GIVEN_X) return ((Array *)x)->flags & WRITEABLE;
+    if (memo->target != GIVEN_OUT) return true;
+    if (!(((Array *)out)->flags & WRITEABLE)) return false;
+    if (!memo->reads_x) return true;
+    Py_ssize_t offset = (Py_ssize_t)((uintptr_t)((Array *)out)->data - (uintptr_t)((Array *)x)->data);
+    return offset >= (Py_ssize_t)memo->x_bytes || -offset >= (Py_ssize_t)memo->out_bytes || offset == memo->safe_overlap;
+}
+
+static PyObject *call_python(Shortcut *self, PyObject *const *arguments, Py_ssize_t count, PyObject *names) {
+    PyObject *positional = PyTuple_New(count), *keywords = names ? PyDict_New() : NULL, *result = NULL;
+    bool built = positional && (keywords || !names);
+    for (Py_ssize_t index = 0; built && index < count; index++) PyTuple_SetItem(positional, index, Py_NewRef(arguments[index]));
+    for (Py_ssize_t index = 0; built && names && index < PyTuple_Size(names); index++)
+        built = !PyDict_SetItem(keywords, PyTuple_GetItem(names, index), arguments[count + index]);
+    if (built) result = PyObject_Call(self->in_python, positional, keywords);
+    Py_XDECREF(positional);
+    Py_XDECREF(keywords);
+    return result;
+}
+
+static PyObject *shortcut_call(Shortcut *self, PyObject *const *arguments, Py_ssize_t count, PyObject *names) {
+    Engine *engine = self->engine;
+    PyObject *x = count ? arguments[0] : Py_None, *keywords[KEYWORDS];
+    memcpy(keywords, defaults, sizeof keywords);
+    bool known = count == (self->kind != 0) && !engine->stopped; /* kind 0 is the barrier */
+    for (Py_ssize_t given = 0, total = names ? PyTuple_Size(names) : 0; known && given < total; given++) {
+        PyObject *name = PyTuple_GetItem(names, given);
+        int index = 0;
+        while (index < KEYWORDS && keyword_names[index] != name) index++;
+        if ((known = self->accepted >> index & 1)) keywords[index] = arguments[count + given];
+    }
+    Key key;
+    const Memo *memo = known ? place_of(engine, &key, self->kind, x, keywords) : NULL;
+    if (!memo || !memo->held || memcmp(&key, &memo->key, sizeof key) || !usable(memo, x, keywords[OUT]) || !claim_engine(engine))
+        return call_python(self, arguments, count, names);
+
+    /* Another thread may replace the memo while this one waits. */
+    PyObject *held = Py_NewRef(memo->held), *choices[] = {Py_None, x, keywords[OUT], NULL}, *result = NULL;
+    const int returned = memo->result;
+    Call call = {.engine = engine, .plan = memo->plan, .source = memo->reads_x ? x : Py_None, .target = choices[memo->target], .site = -1};
+    if (!call.target) call.target = choices[NEW_ARRAY] = PyObject_CallObject(numpy_empty, memo->new_array_arguments);
+    Outcome outcome = FAILED;
+    if (call.target) {
+        outcome = perform_call(&call);
+        hold_gil(&call);
+        if (outcome == FAILED) report_failure(&call);
+        if (outcome == DONE) result = Py_NewRef(choices[returned]);
+    }
+    release_engine(engine);
+    Py_XDECREF(choices[NEW_ARRAY]);
+    Py_DECREF(held);
+    if (outcome != DISAGREED) return result;
+    engine->disagreed = true;
+    return call_python(self, arguments, count, names);
+}
+
+/* Shortcut(engine, kind, accepted, method, name, doc) gives the built-in function that stands in for `method`. */
+static PyObject *shortcut_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    Shortcut parsed;
+    if (!PyArg_ParseTuple(arguments, "OniOss", &parsed.engine, &parsed.kind, &parsed.accepted, &parsed.in_python,
+                          &parsed.definition.ml_name, &parsed.definition.ml_doc))
+        return NULL;
+    Shortcut *self = (Shortcut *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->definition = (PyMethodDef){parsed.definition.ml_name, (PyCFunction)(void (*)(void))shortcut_call,
+                                     METH_FASTCALL | METH_KEYWORDS, parsed.definition.ml_doc};
+    self->engine = parsed.engine;
+    self->kind = parsed.kind;
+    self->accepted = parsed.accepted;
+    self->in_python = parsed.in_python;
+    self->arguments = Py_NewRef(arguments);
+    PyObject *function = PyCFunction_NewEx(&self->definition, (PyObject *)self, NULL);
+    Py_DECREF(self);
+    return function;
+}
+
+static void shortcut_free(Shortcut *self) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    Py_XDECREF(self->arguments);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+PyType_Spec shortcut_spec = {
+    "mpicoll.native._core.Shortcut", sizeof(Shortcut), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, shortcut_new}, {Py_tp_dealloc, shortcut_free}, {0, NULL}},
+};

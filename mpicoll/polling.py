@@ -1,0 +1,60 @@
+"""Waits in Python. None of them blocks inside MPI, so Ctrl-C and deadlines always work."""
+
+import os
+import pickle
+import time
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+OnStall = Callable[[float], None]
+
+_YIELD_SECONDS = 0.003
+_REPORT_SECONDS = 0.05
+
+# MPI cannot take back a pending operation, and may write to its buffers until the process ends.
+abandoned: list[Any] = []
+
+
+def pause(waited: float) -> None:
+    if waited < _YIELD_SECONDS:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / 100, 0.002))
+
+
+def poll(done: Callable[[], Any], on_stall: OnStall | None = None, buffers: Any = None) -> None:
+    """Returns once `done` does. `on_stall` gets the seconds waited now and then, and may raise."""
+    started, reported = time.monotonic(), 0.0
+    try:
+        while not done():
+            waited = time.monotonic() - started
+            if on_stall and waited - reported > _REPORT_SECONDS:
+                reported = waited
+                on_stall(waited)
+            pause(waited)
+    except BaseException:
+        if buffers is not None:
+            abandoned.append((done, buffers))
+        raise
+
+
+def duplicate(comm: Any, on_stall: OnStall) -> Any:
+    copy, request = comm.Idup()
+    poll(request.Test, on_stall, copy)
+    return copy
+
+
+def gather_objects(comm: Any, own: Any, on_stall: OnStall) -> list[Any]:
+    """Every rank's object, over plain MPI: for setting up, before there is an engine."""
+    from mpi4py import MPI
+
+    data = pickle.dumps(own)
+    length, lengths = np.array([len(data)]), np.empty(comm.size, np.int64)
+    poll(comm.Iallgather(length, lengths).Test, on_stall, (length, lengths))
+    counts = lengths.tolist()
+    starts, joined = list(accumulate(counts, initial=0)), bytearray(sum(counts))
+    poll(comm.Iallgatherv(data, [joined, counts, starts[:-1], MPI.BYTE]).Test, on_stall, (data, joined))
+    return [pickle.loads(joined[start:stop]) for start, stop in zip(starts, starts[1:])]

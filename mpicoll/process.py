@@ -1,0 +1,181 @@
+"""What a process has once, however many communicators it makes, and how the process leaves the job."""
+
+import atexit
+import os
+import secrets
+import socket
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from mpicoll import native, polling, settings
+from mpicoll.diagnostics.board import process_state
+from mpicoll.diagnostics.channel import Channel, Member, pid_space
+from mpicoll.diagnostics.prometheus import Exporter
+from mpicoll.diagnostics.recorder import Recorder
+from mpicoll.diagnostics.watchdog import Watchdog
+from mpicoll.errors import Error, log
+from mpicoll.topology import detect
+
+_GRACE_SECONDS = 1.0  # for the other ranks to print their own errors before an abort ends them
+
+
+class Process:
+    def __init__(self, mpi: Any, run: str) -> None:
+        chosen = settings.load()
+        self.mpi, self.run, self.pid = mpi, run, os.getpid()
+        self.rank, self.size = int(mpi.COMM_WORLD.rank), int(mpi.COMM_WORLD.size)
+        self.threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self.kernels = native.use_kernels(chosen.kernels)
+        self.caches = detect.cache_sizes()
+        self.recorder = Recorder(self.rank, self.size, run, chosen.run_dir)
+        self.watchdog = Watchdog(self.recorder)
+        self.closers: dict[int, Callable[[str], None]] = {}  # of the open communicators
+        self.inits: Counter[tuple[int, ...]] = Counter()
+        self._hooked = self._left = False
+        self._dead: set[int] = set()
+        self._exporter = chosen.prometheus_dir and Exporter(chosen.prometheus_dir, run, self.rank, self.figures)
+        if self._exporter:
+            self.watchdog.checks.append(self._exporter.write_if_due)
+        atexit.register(self.leave)
+        os.register_at_fork(after_in_child=self._after_fork)
+        # MPI deletes COMM_SELF's attributes first thing in MPI_Finalize, if the user calls that.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: self.leave()), None)
+
+    def figures(self) -> dict[str, Any]:
+        totals = [sum(column) for column in zip((0, 0, 0), *self.recorder.totals_by_site().values())]
+        running = self.recorder.running()
+        return {
+            "calls": totals[0],
+            "bytes": totals[1],
+            "seconds": totals[2] / 1e9,
+            "waiting_seconds": (time.monotonic_ns() - int(running[0]["started"])) / 1e9 if running else 0.0,
+            "broken": bool(polling.abandoned),
+        }
+
+    def install_excepthook(self) -> None:
+        if self._hooked:
+            return
+        self._hooked, previous = True, sys.excepthook
+
+        def end_job(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            if os.getpid() != self.pid or self._left or hasattr(sys, "ps1"):
+                return previous(kind, error, trace)
+            text = "".join(traceback.format_exception(kind, error, trace))
+            self.note_exception(error)
+            if self.size == 1:
+                return previous(kind, error, trace)
+            # One write, so that several ranks' tracebacks do not interleave.
+            sys.stderr.write(f"mpicoll: rank {self.rank} on {socket.gethostname()} failed. Ending the job.\n{text}")
+            if previous is not sys.__excepthook__:
+                previous(kind, error, trace)
+            return self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1, 0.2)
+
+        sys.excepthook = end_job
+
+    def note_exception(self, error: BaseException) -> None:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        self.recorder.note_fate("exception", f"{type(error).__name__}: {error}", place=place, ours=isinstance(error, Error))
+        self.recorder.write()
+
+    def abort(self, status: int, grace: float) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            if stream and not stream.closed:
+                stream.flush()
+        time.sleep(grace)  # launchers drop output that they have not yet forwarded
+        self.mpi.COMM_WORLD.Abort(status)
+        os._exit(status)
+
+    def leave(self) -> None:
+        """Tells the ranks that wait for this one, and goes on answering until all have come to an end."""
+        if self._left or os.getpid() != self.pid:
+            return
+        self._left, unheard = True, False
+        if error := getattr(sys, "last_value", None):
+            self.note_exception(error)
+        self.recorder.note_fate("exit")
+        for close in reversed(list(self.closers.values())):
+            try:
+                close("exited")
+            except Exception as error:
+                log.error("mpicoll, rank %d: a call that was never awaited failed: %s", self.rank, error)
+                unheard = True
+        if self._exporter:
+            self._exporter.write()
+        try:
+            barriers = [channel.comm.Ibarrier() for channel in self.watchdog.channels]
+            polling.poll(lambda: self.mpi.Request.Testall(barriers), self._while_leaving)
+        except BaseException:
+            self.abort(1, 0)
+        if polling.abandoned or unheard:  # MPI_Finalize would wait for what was abandoned
+            self.abort(1, 0.2)
+        self.watchdog.stop()
+
+    def _while_leaving(self, seconds: float) -> None:
+        self.watchdog.serve()
+        if polling.abandoned and seconds > _GRACE_SECONDS:
+            log.error("mpicoll, rank %d: ending the job, because a communicator is broken.", self.rank)
+            self.abort(1, 0.1)
+        if seconds > _GRACE_SECONDS and int(seconds * 20) % 10 == 0:
+            channel = self.watchdog.channels[0]
+            dead = {rank for rank in range(len(channel.members)) if (pid := channel.visible_pid(rank)) and process_state(pid) in "ZX"}
+            if dead & self._dead:
+                log.error("mpicoll: rank %d died. Ending the job.", channel.members[min(dead)].world_rank)
+                self.abort(1, 0.1)
+            self._dead = dead
+        time.sleep(0.02)
+
+    def _after_fork(self) -> None:
+        self.recorder.resume(recording=False)
+        for monitor in self.watchdog.monitors.values():
+            monitor.failure = Error("a forked child is not a rank, and cannot use its parent's communicator")
+            monitor.engine.stopped = True  # not stop(): another thread may have held its lock
+
+
+_process: Process | None = None
+
+
+def current() -> Process | None:
+    return _process
+
+
+def join(mpi: Any, comm: Any, on_stall: polling.OnStall) -> tuple[Process, Channel, list[int]]:
+    """The process, a channel that reaches all of comm's ranks, and their numbers on it."""
+    global _process
+    ours, world = comm.Get_group(), mpi.COMM_WORLD.Get_group()
+    world_ranks = ours.Translate_ranks(None, world)
+    ours.Free()
+    world.Free()
+    # Channels are made collectively and never dropped, so every rank finds the same ones here.
+    channels = _process.watchdog.channels if _process and mpi.UNDEFINED not in world_ranks else []
+    reaching = [channel for channel in channels if channel.by_world_rank.keys() >= set(world_ranks)]
+    if _process and reaching:
+        channel = min(reaching, key=lambda channel: sorted(channel.by_world_rank))
+        return _process, channel, [channel.by_world_rank[rank] for rank in world_ranks]
+
+    private = polling.duplicate(comm, on_stall)
+    private.Set_errhandler(mpi.ERRORS_RETURN)
+    polling.poll(private.Ibarrier().Test, on_stall, private)  # Split_type blocks, so first see all arrive
+    node = private.Split_type(mpi.COMM_TYPE_SHARED, private.rank)
+    first = node.bcast(private.rank)
+    node.Free()
+    own = Member(
+        mpi.COMM_WORLD.rank,
+        first,
+        socket.gethostname(),
+        os.getpid(),
+        pid_space(),
+        sum(1 << core for core in os.sched_getaffinity(0)),
+        settings.foreign("SLURM_TOPOLOGY_ADDR").rpartition(".")[0],
+        detect.network(detect.nics()) if first == private.rank else None,
+    )
+    gathered = polling.gather_objects(private, (own, _process.run if _process else secrets.token_hex(6)), on_stall)
+    _process = _process or Process(mpi, gathered[0][1])
+    channel = Channel(private, [member for member, _ in gathered], _process.threaded)
+    _process.watchdog.add_channel(channel)
+    return _process, channel, list(range(comm.size))
