@@ -42,6 +42,7 @@ class Call(NamedTuple):
     reproducible: bool = False
     compress: str | None = None
     device: str = "cpu"
+    about: str = ""  # tells apart calls that look alike, such as two buckets of one size
 
     @property
     def kind(self) -> str:

@@ -42,6 +42,7 @@ class Communicator:
         self.rank, self.size = group.rank, group.size
         self.local_rank, self.local_size = group.local_ranks.index(group.rank), len(group.local_ranks)
         self.device, self.device_reason = "cpu", "no GPU was asked for"
+        self.node = sorted({member.node for member in group.members[: group.size]}).index(group.members[group.rank].node)
         self.mpi = mpi
         self._group, self._owns_mpi, self._splits = group, owns_mpi, 0
         self._dispatcher = Dispatcher(group)

@@ -148,7 +148,9 @@ class Dispatcher:
         x, options, agreed = request.x, request.options, request.agreed
         plain = options.counts is None and options.compress is None and type(options.axis) is int and not options.axis
         keywords = options[:5]
-        if not plain or options.return_counts or not all(_is_constant(keyword) for keyword in keywords[:4]):
+        if not plain or options.return_counts or options.about:
+            return
+        if not all(_is_constant(keyword) for keyword in keywords[:4]):
             return
         if agreed.name != agreed.kind or request.call.dtype is None or agreed != self._resolve(request.call):
             return

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     axis: Any = 0
     compress: Any = None
     return_counts: bool = False
+    about: str = ""
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -108,6 +109,7 @@ class Request:
             bool(options.reproducible),
             compress,
             model.device if model else "cpu",
+            options.about,
         )
 
     def _view_x(self, op: str) -> Operand:

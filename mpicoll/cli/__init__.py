@@ -1,0 +1,57 @@
+"""The `mpicoll` command. Each subcommand is a module with `configure` and `execute`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import mpicoll
+from mpicoll.cli import common
+
+_SUBCOMMANDS = {
+    "run": "train a model, data-parallel or sharded",
+    "bench": "time a collective over a sweep of sizes",
+    "info": "show what was detected, what was chosen, and why",
+    "tune": "measure the algorithms here and store the choice",
+    "plan": "predict time, memory and GPU-hours at any scale",
+    "check": "accept or reject an allocation",
+    "report": "explain a failed or slow run from its records",
+    "slurm": "print or submit a batch script",
+}
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = common.Parser(prog="mpicoll", description="Fast collectives for MPI jobs.")
+    parser.add_argument("--version", action="version", version=f"mpicoll {mpicoll.__version__}")
+    common.add_shared_flags(parser)
+    parser.set_defaults(ranks=None, json=False)
+    subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
+    asked = next((word for word in arguments if word in _SUBCOMMANDS), None)
+    for name, summary in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        common.add_shared_flags(subparser)
+        if name == asked:  # the others' imports would only slow the start
+            import_module(f"mpicoll.cli.{name}").configure(subparser)
+    split = arguments.index("--") if "--" in arguments and asked == "slurm" else len(arguments)
+    options = parser.parse_args(arguments[:split])
+    options.rest = arguments[split + 1 :]
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        options = _parse(arguments)
+        module = import_module(f"mpicoll.cli.{options.subcommand}")
+        if options.ranks and getattr(module, "USES_RANKS", True) and common.launcher_rank() is None:
+            common.relaunch(options.ranks, arguments)
+        return int(module.execute(options) or 0)
+    except mpicoll.Error as error:
+        common.report_error(error)
+        return 2 if isinstance(error, ValueError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130

@@ -12,6 +12,7 @@ from mpicoll.units import format_bytes
 
 MAGIC = b"mpicoll\0"
 FORMAT_VERSION = 1
+FILE_PATTERN = "rank-*.mpicoll"
 CAPACITY = 4096
 SITES = 1024
 RUNNING, SUCCEEDED, MISMATCHED, BROKE = range(1, 5)

@@ -1,0 +1,25 @@
+"""Data-parallel training on a Communicator: gradient sync, ZeRO, checkpoints and preemption."""
+
+from mpicoll.train.checkpoints import Checkpoints, Restored, save_weights
+from mpicoll.train.fused import average_gradients, broadcast_parameters
+from mpicoll.train.layout import Lazy
+from mpicoll.train.optimizers import SGD, AdamW, Optimizer
+from mpicoll.train.preemption import Preemption
+from mpicoll.train.together import on_every_rank
+from mpicoll.train.trainer import StepResult, Trainer
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Checkpoints",
+    "Lazy",
+    "Optimizer",
+    "Preemption",
+    "Restored",
+    "StepResult",
+    "Trainer",
+    "average_gradients",
+    "broadcast_parameters",
+    "on_every_rank",
+    "save_weights",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from mpicoll.cli import main
+
+sys.exit(main())

@@ -1,0 +1,156 @@
+"""mpicoll bench: a sweep of sizes with nccl-tests' columns and flags."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpicoll import dtypes, launch, units
+from mpicoll.calls import ALGORITHMS, IN_PLACE, REDUCING
+from mpicoll.cli import common, measure, workloads
+from mpicoll.cli.common import UsageError, at_least, flag_type
+from mpicoll.communicator import Communicator
+from mpicoll.train import on_every_rank
+
+_NCCL_TYPES = {"float": "float32", "double": "float64", "half": "float16"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, size = parser.add_argument, flag_type(units.parse_bytes)
+    add("collective", nargs="?", default="all_reduce", type=lambda text: text.replace("-", "_"), choices=measure.COLLECTIVES)
+    add("-b", "--minbytes", type=size, default=8, help="the first size (8)")
+    add("-e", "--maxbytes", type=size, default=32 << 20, help="the last size (32M)")
+    add("-f", "--stepfactor", type=at_least(2), default=4, help="from one size to the next (%(default)s)")
+    add("-i", "--stepbytes", type=size, help="add this in place of multiplying")
+    add("-d", "--datatype", default="float32", type=lambda text: _NCCL_TYPES.get(text, text), choices=dtypes.NAMES)
+    add("-o", "--op", default="sum", choices=("sum", "prod", "min", "max", "avg"))
+    add("-r", "--root", type=at_least(0), default=0)
+    add("--iters", type=at_least(1), help="timed calls for each size; by default, as many as fit in --seconds")
+    add("--seconds", type=common.positive, default=0.2, help="for each size (%(default)s)")
+    add("--algorithm", choices=ALGORITHMS, default="auto")
+    add("--reproducible", action="store_true")
+    add("--shared", action="store_true", help="use comm.empty arrays")
+    add("--against", choices=("mpi",), help="time the MPI library's own collective too, interleaved")
+    add("--plot", type=Path, nargs="?", const=Path("mpicoll-bench.png"), metavar="FILE")
+    add("--replay", type=Path, metavar="DIR", help="repeat the calls of a recorded run")
+    add("--like", type=Path, metavar="FILE", help="run gradient sync with the shapes in a .safetensors file")
+    common.add_device_flag(parser)
+    common.add_aggregators_flag(parser)
+
+
+def _sizes(options: argparse.Namespace) -> list[int]:
+    sizes = [max(options.minbytes, 1)]
+    if options.maxbytes < options.minbytes:
+        raise UsageError(f"-b {options.minbytes} is above -e {options.maxbytes}")
+    while (following := sizes[-1] + options.stepbytes if options.stepbytes else sizes[-1] * options.stepfactor) <= options.maxbytes:
+        sizes.append(following)
+        if len(sizes) > 1000:
+            raise UsageError("the sweep has more than 1000 sizes: raise -i")
+    return sizes
+
+
+def _check_flags(options: argparse.Namespace, comm: Communicator) -> None:
+    reduces = options.collective in REDUCING
+    try:
+        dtypes.checked_op(options.op if reduces else "sum", options.datatype)
+    except TypeError as error:
+        raise UsageError(str(error)) from None
+    workloads.check_fits(options.maxbytes * 4, comm, f"-e {options.maxbytes}")
+    beyond_mpi = options.datatype in (*dtypes.HALVES, "bool") or options.op == "avg" or comm.device == "gpu"
+    mistakes = {
+        f"-r {options.root} is not one of the {comm.size} ranks": options.root >= comm.size,
+        "--against mpi takes host arrays, no bool or 16-bit floats, and no avg": options.against and beyond_mpi,
+        "--algorithm aggregate needs --aggregators": options.algorithm == "aggregate" and not options.aggregators,
+        "GPUs take --algorithm auto, ring or tree": comm.device == "gpu" and options.algorithm not in ALGORITHMS[:3],
+        "--reproducible is for reductions": options.reproducible and not reduces,
+    }
+    for mistake in (text for text, made in mistakes.items() if made):
+        raise UsageError(mistake)
+
+
+def _measure_size(comm: Communicator, options: argparse.Namespace, nbytes: int) -> dict[str, Any]:
+    kind = options.collective
+    case = measure.Case(comm, kind, nbytes, options.datatype, options.op, options.root, options.shared)
+    keywords = {"algorithm": options.algorithm, "reproducible": options.reproducible}
+    row: dict[str, Any] = {"size": case.count * case.dtype.itemsize, "count": case.piece}
+    for name, in_place in (("out_of_place", False), ("in_place", True)):
+        wrong = comm.all_reduce(case.count_wrong(in_place, **keywords))
+        contenders = {"ours": case.call(in_place, **keywords)}
+        if options.against and in_place == (kind in IN_PLACE):
+            contenders["mpi"] = case.mpi_call()
+        times = measure.interleave(comm, contenders, case.fill, options.seconds / 2, options.iters)
+        p50, p99 = np.percentile(times["ours"], [50, 99])
+        algbw = row["size"] / p50 / 1e9
+        busbw = algbw * measure.bus_factor(kind, comm.size)
+        row[name] = {"p50_us": p50 * 1e6, "p99_us": p99 * 1e6, "algbw": algbw, "busbw": busbw, "wrong": wrong}
+        if "mpi" in times:
+            row["mpi"] = {"p50_us": np.median(times["mpi"]) * 1e6, "speedup": np.median(times["mpi"] / times["ours"])}
+    return row
+
+
+def _render(result: dict[str, Any]) -> str:
+    against = "mpi" in result["rows"][0]
+    heading = ["#       size", "count", "type", "redop", "root", *["time", "p99", "algbw", "busbw", "#wrong"] * 2]
+    below = ["#        (B)", "(elements)", "", "", "", *["p50 (us)", "(us)", "(GB/s)", "(GB/s)", ""] * 2]
+    table = [heading + ["mpi", "speedup"] * against, below + ["p50 (us)", ""] * against]
+    for row in result["rows"]:
+        cells = [str(row["size"]), str(row["count"]), result["dtype"], result["op"], str(result["root"])]
+        for part in (row["out_of_place"], row["in_place"]):
+            cells += [*(f"{part[key]:.2f}" for key in ("p50_us", "p99_us", "algbw", "busbw")), str(part["wrong"])]
+        table.append(cells + ([f"{row['mpi']['p50_us']:.2f}", f"{row['mpi']['speedup']:.2f}x"] if against else []))
+    title = f"# {result['collective']}, {result['ranks']} x {result['device']} ({result['device_reason']}), {result['mpi']}"
+    return "\n".join([title, "# measured: out of place, then in place", *common.columns(table, left=0), f"# wrong elements: {result['wrong']}"])
+
+
+def _plot(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, rows = figure.subplots(), result["rows"]
+    for key, label in (("in_place", "mpicoll, in place"), ("out_of_place", "mpicoll, out of place"), ("mpi", result["mpi"])):
+        if key in rows[0]:
+            axes.loglog([row["size"] for row in rows], [row[key]["p50_us"] for row in rows], marker="o", label=label)
+    axes.set(xlabel="bytes", ylabel="median time (µs)", title=f"{result['collective']}, {result['ranks']} ranks, measured")
+    axes.legend()
+    figure.savefig(path)
+
+
+def _check_plot(path: Path | None) -> None:
+    if path:
+        common.check_writable(path, "--plot")
+        try:
+            from matplotlib.backend_bases import FigureCanvasBase
+        except ImportError:
+            raise UsageError("--plot needs matplotlib: install mpicoll's `plot` extra") from None
+        if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise UsageError(f"--plot {path}: name a .png, .svg or .pdf file")
+
+
+def execute(options: argparse.Namespace) -> int:
+    comm = common.start(options)
+    if options.replay or options.like:
+        result = workloads.replay(comm, options) if options.replay else workloads.like(comm, options)
+        common.show(options, result, workloads.render)
+        return 0
+    _check_flags(options, comm)
+    on_every_rank(comm, lambda: _check_plot(options.plot if comm.rank == 0 else None))
+    rows = [_measure_size(comm, options, nbytes) for nbytes in _sizes(options)]
+    rooted = options.collective in ("reduce", "broadcast", "gather", "scatter")
+    result = {
+        "collective": options.collective,
+        "dtype": options.datatype,
+        "op": options.op if options.collective in REDUCING else "none",
+        "root": options.root if rooted else -1,
+        "algorithm": options.algorithm,
+        "ranks": comm.size,
+        "device": comm.device,
+        "device_reason": comm.device_reason,
+        "mpi": launch.library_name(launch.import_mpi()),
+        "wrong": sum(row[key]["wrong"] for row in rows for key in ("in_place", "out_of_place")),
+        "rows": rows,
+    }
+    common.show(options, result, _render)
+    if options.plot and comm.rank == 0:
+        _plot(result, options.plot)
+    return int(result["wrong"] > 0)

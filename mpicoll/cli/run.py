@@ -1,0 +1,78 @@
+"""mpicoll run: the jobs' flags, and their results."""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from mpicoll import units
+from mpicoll.cli import common
+from mpicoll.cli.common import at_least, flag_type, positive
+
+JOBS = {
+    "grad-sync": "train a classifier with gradient sync",
+    "zero": "train a classifier with sharded state",
+    "torch-lm": "fine-tune a Hugging Face language model with DDP or FSDP2",
+}
+
+
+def _widths(text: str) -> list[int]:
+    return [at_least(1)(width) for width in text.replace(",", " ").split()]
+
+
+def add_job_flags(parser: argparse.ArgumentParser, job: str) -> None:
+    language = job == "torch-lm"
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help=f"{'a text' if language else 'an HDF5, .npz or text'} file; by default, Python's documentation")
+    add("--steps", type=at_least(0), default=100 if language else 1000, help="the step to train up to (%(default)s)")
+    add("--batch", type=at_least(1), default=4 if language else 128, help="samples per step over all ranks (%(default)s)")
+    add("--lr", type=positive, default=5e-5 if language else 1e-3, help="learning rate (%(default)s)")
+    add("--seed", type=at_least(0), default=0)
+    add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--checkpoint-every", type=at_least(1), default=500, metavar="STEPS")
+    add("--keep", type=at_least(1), default=3, help="checkpoints to keep (%(default)s)")
+    add("--resume-step", type=at_least(0), metavar="STEP", help="roll back to this step's checkpoint")
+    add("--save", type=Path, metavar="FILE", help="write the final weights to HDF5")
+    common.add_device_flag(parser)
+    if language:
+        add("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder (%(default)s)")
+        add("--parallel", choices=("ddp", "fsdp2"), default="ddp")
+        add("--context", type=at_least(2), default=64, help="tokens per sample (%(default)s)")
+        return
+    add("--hidden", type=_widths, default=[256, 128], metavar="WIDTHS", help="hidden layers (256,128)")
+    add("--stage", type=int, choices=range(4), default=0 if job == "grad-sync" else 2, help="ZeRO stage (%(default)s)")
+    add("--precision", choices=("float32", "bfloat16", "float16"), help="of the working weights")
+    add("--compress", choices=("bfloat16", "float16"), help="gradients between nodes")
+    add("--clip", type=positive, metavar="NORM", help="clip the gradient's global norm")
+    add("--micro-batches", type=at_least(1), metavar="M", help="cut each batch into M parts (4 with --reproducible)")
+    add("--reproducible", action="store_true", help="the same bits on any number of ranks")
+    add("--bucket-bytes", type=flag_type(units.parse_bytes), default=4 << 20, metavar="SIZE")
+    common.add_aggregators_flag(parser)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    jobs = parser.add_subparsers(dest="job", required=True, metavar="JOB")
+    for job, summary in JOBS.items():
+        job_parser = jobs.add_parser(job, help=summary, description=summary)
+        common.add_shared_flags(job_parser)
+        add_job_flags(job_parser, job)
+
+
+def _render(result: dict[str, Any]) -> str:
+    loss = "none" if result["loss"] is None else f"{result['loss']:.4f}"
+    lines = [f"step {result['steps']}: loss {loss}, held-out accuracy {result['accuracy']:.2%}"]
+    if result["step_seconds"]:
+        waiting = units.format_seconds(result["communication_wait_seconds"])
+        lines.append(f"a step takes {units.format_seconds(result['step_seconds'])}, and waits {waiting} on communication")
+    return "\n".join([*lines, f"peak memory per rank: {units.format_bytes(max(result['peak_memory_bytes']))} at most"])
+
+
+def execute(options: argparse.Namespace) -> None:
+    from mpicoll.train import on_every_rank
+
+    if options.resume_step is not None and not options.checkpoint:
+        raise common.UsageError("--resume-step needs --checkpoint")
+    comm = common.start(options)
+    on_every_rank(comm, lambda: common.check_writable(options.save if comm.rank == 0 else None, "--save"))
+    job = import_module("mpicoll.jobs.torch_lm" if options.job == "torch-lm" else "mpicoll.jobs.classifier")
+    common.show(options, job.run(comm, options), _render)
