@@ -19,7 +19,6 @@ class Settings(NamedTuple):
     warn_after: float
     kernels: str | None
     shared_memory: bool
-    cross_process_reads: bool
     piece_bytes: int | None
     network_rate: float | None
     gpu_agreement: bool
@@ -73,7 +72,6 @@ def load() -> Settings:
         warn_after=_read("MPICOLL_WARN_AFTER", positive_seconds, 60.0),
         kernels=_read("MPICOLL_KERNELS", str, None),
         shared_memory=_read("MPICOLL_SHARED_MEMORY", _switch, True),
-        cross_process_reads=_read("MPICOLL_CROSS_PROCESS_READS", _switch, True),
         piece_bytes=_read("MPICOLL_PIECE_BYTES", _piece_bytes, None),
         network_rate=_read("MPICOLL_NETWORK_RATE", units.parse_rate, None),
         gpu_agreement=_read("MPICOLL_GPU_AGREEMENT", _switch, True),

@@ -13,12 +13,13 @@ from mpicoll.communicator import Communicator
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all", "gather", "scatter")
 Times = np.ndarray[Any, Any]
+Action = Callable[[], Any]
 _PERIOD = 251  # a prime, so that a piece in the wrong place does not look right
 _UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 def interleave(
-    comm: Communicator, contenders: Mapping[str, Callable[[], Any]], prepare: Callable[[], Any], seconds: float, calls: int | None = None
+    comm: Communicator, contenders: Mapping[str, Action], prepare: Action | Mapping[str, Action], seconds: float, calls: int | None = None
 ) -> dict[str, Times]:
     """Each contender's seconds, call by call, on the slowest rank.
 
@@ -34,7 +35,7 @@ def interleave(
             for turn in range(len(names)):
                 which = (index + turn) % len(names)
                 call = contenders[names[which]]
-                prepare()
+                (prepare[names[which]] if isinstance(prepare, Mapping) else prepare)()
                 if settle:
                     settle()
                 comm.barrier()

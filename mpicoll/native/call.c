@@ -44,7 +44,7 @@ static Outcome report_stall(Waiter *waiter, uint64_t nanoseconds, const int *lat
 static Outcome agree(Call *call, const Ride *ride, const char *source, char *target) {
     Engine *engine = call->engine;
     uint64_t digest = (uint64_t)call->plan->digest;
-    if (!engine->linked) return node_meet(&engine->node, &call->waiter, digest);
+    if (!engine->linked) return node_meet(&engine->node, &call->waiter, digest, 0);
     return link_agree(&engine->link, &engine->node, &call->waiter, digest, ride, source, target);
 }
 
@@ -90,7 +90,7 @@ static Outcome follow_route(Call *call) {
 Outcome perform_call(Call *call) {
     Engine *engine = call->engine;
     call->waiter = (Waiter){.posted = begin_record, .settle = release_gil, .stalled = report_stall,
-                            .crowded = engine->crowded || call->asynchronous};
+                            .crowded = engine->node.crowded || call->asynchronous};
     Outcome outcome = follow_route(call);
     announce_posted(&call->waiter);
     if (call->recording != UNRECORDED)

@@ -33,7 +33,7 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     engine->link.mpi = (Mpi){(void *)mpi[0], (void *)mpi[1], (void *)mpi[2], (Handle)mpi[3], (Handle)mpi[4]};
     engine->link.pattern = (const Exchange *)PyBytes_AsString(pattern);
     engine->link.pattern_length = (size_t)PyBytes_Size(pattern) / sizeof(Exchange);
-    engine->crowded = crowded;
+    engine->node.crowded = crowded;
     engine->group = group;
     engine->on_stall = Py_NewRef(on_stall);
     engine->on_failure = Py_NewRef(on_failure);

@@ -65,7 +65,7 @@ typedef struct {
     PyObject_HEAD
     Node node;
     Link link;
-    bool crowded, linked;
+    bool linked;          /* the communicator spans nodes */
     _Atomic bool stopped; /* closed or broken: Python raises */
     bool disagreed;       /* a call that began in C disagreed; Python replays it and is told so */
     uint32_t group, sequence;

@@ -16,6 +16,11 @@
 
 typedef uint32_t Pair __attribute__((aligned(2), may_alias));
 
+/* The CPU's string copy writes whole cache lines without reading them first, so a line that a peer
+ * holds need not cross to this core. Between cache domains that is several times faster than a loop. */
+static bool fast_string_copies;
+enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
+
 #define NEGLIGIBLE 1e-36f
 #define EACH(i, count) for (size_t i = 0; i < (size_t)(count); i++)
 #define DIVIDES(type) ((type)0.5 != 0)
@@ -111,8 +116,13 @@ const Kernels *kernels = &kernels_portable;
 
 const Kernels *supported_kernels(int index) {
 #ifdef __x86_64__
-    unsigned a, b, features = 0, d;
-    __get_cpuid(1, &a, &b, &features, &d);
+    enum { ENHANCED_STRINGS = 1 << 9, ZEN_5_FAMILY = 0x1a };
+    unsigned signature = 0, features = 0, extended = 0, unused;
+    __get_cpuid(1, &signature, &unused, &features, &unused);
+    __get_cpuid_count(7, 0, &unused, &extended, &unused, &unused);
+    unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    /* Earlier AMD cores have the instruction, but are slow at it for many alignments. */
+    fast_string_copies = (extended & ENHANCED_STRINGS) && (!__builtin_cpu_is("amd") || family >= ZEN_5_FAMILY);
     bool avx2 = __builtin_cpu_supports("avx2") && (features & bit_F16C);
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

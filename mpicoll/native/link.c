@@ -86,7 +86,7 @@ Outcome link_agree(Link *link, Node *node, Waiter *waiter, uint64_t digest, cons
     char *payload = alone ? own->payload : outbox(node, ride->bytes);
     memset(payload, 0, ride->bytes);
     if (ride->put.bytes) memcpy(payload + ride->put.at, source, (size_t)ride->put.bytes);
-    Outcome outcome = alone ? DONE : node_meet(node, waiter, digest);
+    Outcome outcome = alone ? DONE : node_meet(node, waiter, digest, ride->bytes);
     if (outcome == FAILED) return FAILED;
 
     if (node->rank == 0) {
@@ -103,7 +103,7 @@ Outcome link_agree(Link *link, Node *node, Waiter *waiter, uint64_t digest, cons
     if (!alone) {
         /* Ranks that disagree differ in `bytes` too, so the ballot always lies in the same place. */
         if (node->rank == 0) memcpy(outbox(node, sizeof *own), own, bytes);
-        TRY(node_meet(node, waiter, 0));
+        TRY(node_meet(node, waiter, 0, 0));
         result = (const Ballot *)inbox(node, 0, sizeof *own);
     }
     if (result->disagreed) return DISAGREED;

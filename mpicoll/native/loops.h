@@ -6,6 +6,7 @@
  * lets the compiler vectorise even though a target may be a source. */
 
 #define BLOCK (2 * VECTOR)
+#define STORE(to, from) memcpy(to, from, VECTOR)
 
 #if VECTOR == 64
 #define LOAD_FLOAT16(to, from) _mm512_storeu_ps(to, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from))))
@@ -52,18 +53,21 @@
             EACH(i, LANES) total[i] = (wide)op(total[i], next[i]);                                \
         }                                                                                         \
         if (DIVIDES(wide) && divisor != 1) EACH(i, LANES) total[i] /= (wide)divisor;              \
-        for (int target = 0; target < target_count; target++)                                     \
-            PACK_##kind(type, targets[target] + at, total);                                       \
+        type packed[LANES]; \
+        PACK_##kind(type, packed, total); \
+        for (int target = 0; target < target_count; target++) EACH(v, 2) STORE(targets[target] + at + v * VECTOR, (char *)packed + v * VECTOR); \
     }                                                                                             \
     TARGET static void NAMED(name)(const Operands *operands, size_t bytes) {                      \
         const Operands all = *operands;                                                           \
         size_t whole = bytes - bytes % BLOCK;                                                     \
-        if (DIVIDES(wide) && all.source_count == 2 && all.target_count == 2) {                    \
-            /* Local copies keep the pointers in registers across the stores. */                  \
-            char *const targets[] = {all.targets[0], all.targets[1]};                             \
-            const char *const sources[] = {all.sources[0], all.sources[1]};                       \
-            for (size_t at = 0; at < whole; at += BLOCK)                                          \
-                NAMED(name##_block)(targets, 2, sources, 2, all.divisor, at);                     \
+        if (DIVIDES(wide) && all.source_count == 2 && all.target_count <= 2) { \
+            /* Local copies keep the pointers in registers across the stores. */ \
+            char *const targets[] = {all.targets[0], all.targets[all.target_count - 1]}; \
+            const char *const sources[] = {all.sources[0], all.sources[1]}; \
+            for (size_t at = 0; at < whole; at += BLOCK) { \
+                EACH(line, 2 * ((BLOCK + 63) / 64)) __builtin_prefetch(sources[line % 2] + at + line / 2 * 64 + PREFETCH_BYTES); \
+                NAMED(name##_block)(targets, all.target_count == 1 ? 1 : 2, sources, 2, all.divisor, at); \
+            } \
         } else {                                                                                  \
             for (size_t at = 0; at < whole; at += BLOCK)                                          \
                 NAMED(name##_block)(all.targets, all.target_count, all.sources, all.source_count, \
@@ -76,6 +80,10 @@ EVERY_FOLD(FOLD)
 TARGET static void NAMED(copy)(char *target, const char *source, size_t bytes) {
     size_t at = 0;
 #ifdef MOVE
+    if (bytes >= STRING_COPY_BYTES && fast_string_copies) {
+        __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
+        return;
+    }
     if (bytes >= 4 * BLOCK) {
         at = -(uintptr_t)target % VECTOR;
         MOVE(target, source);

@@ -3,7 +3,16 @@
 
 #include <string.h>
 
-enum { YIELD_NANOSECONDS = 2000000, NAP_NANOSECONDS = 2000000, BUSY_NAP_NANOSECONDS = 50000 };
+enum { YIELD_NANOSECONDS = 2000000, NAP_NANOSECONDS = 2000000, BUSY_NAP_NANOSECONDS = 50000, PREFETCHED_BYTES = 1024 };
+
+/* Takes a line back from the cores that read it, so that the next store to it need not wait. */
+static inline void claim_line(const void *line) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
 
 static inline _Atomic uint32_t *counter_of(const Node *node, int rank, size_t offset) {
     return (_Atomic uint32_t *)((char *)desk_of(node, rank) + offset);
@@ -23,7 +32,7 @@ static Outcome report_late(const Node *node, Waiter *waiter, size_t offset, uint
  *
  * No fence stands between the store and the look at `sleepers`, since it would be paid on every
  * call. A wake-up can therefore be missed, rarely, which is why a nap has a time limit. */
-static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint32_t goal) {
+static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint32_t goal, size_t payload_bytes) {
     _Atomic uint32_t *own = counter_of(node, node->rank, offset);
     atomic_store_explicit(own, goal, memory_order_release);
     if (atomic_load_explicit(&desk_of(node, node->rank)->sleepers, memory_order_relaxed)) wake_all(own);
@@ -34,6 +43,7 @@ static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint3
         if (rank == node->rank) continue;
         _Atomic uint32_t *counter = counter_of(node, rank, offset);
         uint32_t seen;
+        for (size_t at = 0; at < payload_bytes; at += LINE) __builtin_prefetch(inbox(node, rank, payload_bytes) + at);
         while (behind(seen = atomic_load_explicit(counter, memory_order_acquire), goal)) {
             if (waiter->meanwhile) TRY(waiter->meanwhile(waiter->meanwhile_argument));
             Advice advice = stall_advice(&stall, waiter, YIELD_NANOSECONDS);
@@ -49,17 +59,19 @@ static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint3
     return DONE;
 }
 
-Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest) {
+Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest, size_t payload_bytes) {
     uint32_t turn = ++node->meeting & 1;
     desk_of(node, node->rank)->mailboxes[turn].digest = digest;
-    TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting));
+    TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting,
+                         payload_bytes <= PREFETCHED_BYTES ? payload_bytes : 0));
+    claim_line(&desk_of(node, node->rank)->mailboxes[!turn]);
     for (int rank = 0; rank < node->size; rank++)
         if (rank != node->rank && desk_of(node, rank)->mailboxes[turn].digest != digest) return DISAGREED;
     return DONE;
 }
 
 Outcome node_finish_round(Node *node, Waiter *waiter) {
-    return advance_together(node, waiter, offsetof(Desk, progress), ++node->progress);
+    return advance_together(node, waiter, offsetof(Desk, progress), ++node->progress, 0);
 }
 
 static void locate(const Node *node, const char *pointer, int64_t *segment_id, int64_t *at) {
@@ -79,7 +91,7 @@ Outcome node_meet_large(Node *node, Waiter *waiter, uint64_t digest, const char 
     Whereabouts *own = (Whereabouts *)outbox(node, sizeof *own);
     locate(node, source, &own->source_segment, &own->source_at);
     locate(node, target, &own->target_segment, &own->target_at);
-    TRY(node_meet(node, waiter, digest));
+    TRY(node_meet(node, waiter, digest, sizeof *own));
     if (!waiter->agreed_at) waiter->agreed_at = now();
     waiter->settle(waiter);
     return DONE;

@@ -36,6 +36,7 @@ typedef struct {
 
 typedef struct {
     int rank, size;
+    bool crowded;     /* there are more ranks than cores */
     const int *ranks; /* each local rank's rank in the communicator */
     char *memory;
     size_t desk_stride, slot_bytes;
@@ -102,7 +103,7 @@ static inline size_t piece_bytes(size_t span_bytes, size_t round, size_t piece) 
     return span_bytes <= before ? 0 : span_bytes - before < piece ? span_bytes - before : piece;
 }
 
-Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest);
+Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest, size_t payload_bytes);
 Outcome node_meet_large(Node *node, Waiter *waiter, uint64_t digest, const char *source, const char *target);
 Outcome node_finish_round(Node *node, Waiter *waiter);
 bool node_find_sources(const Node *node, const char **sources);

@@ -1,6 +1,4 @@
 /* Collectives that only move bytes within a node: broadcast, the gathers, scatter and all-to-all. */
-#include <string.h>
-
 #include "node.h"
 
 /* A rank maps a page of every slot that it reads, and that counts as its memory. */
@@ -36,7 +34,7 @@ static Outcome move_in_one_step(Node *node, Waiter *waiter, uint64_t digest, con
                                 const char *source, char *target) {
     const size_t piece = movement->longest, bytes = piece * (size_t)offer_count(node, movement);
     stage(node, movement, outbox(node, bytes), source, 0, piece);
-    TRY(node_meet(node, waiter, digest));
+    TRY(node_meet(node, waiter, digest, bytes));
     keep_own(node, movement, kernels->copy, source, target, 0, piece);
     for (int rank = 0; rank < node->size; rank++) {
         Span take = movement->takes[rank];
@@ -48,12 +46,12 @@ static Outcome move_in_one_step(Node *node, Waiter *waiter, uint64_t digest, con
 
 static Outcome move_through_slots(Node *node, Waiter *waiter, const Movement *movement, const char *source,
                                   char *target) {
-    const size_t size = (size_t)node->size, budget = MAPPED_BYTES / size;
-    const size_t piece = (movement->dealt ? node->slot_bytes / size : node->slot_bytes / 2 < budget ? node->slot_bytes / 2 : budget) / LINE * LINE;
+    const size_t size = (size_t)node->size, budget = MAPPED_BYTES / size, unshared = node->slot_bytes / 2;
+    const size_t piece = (movement->dealt ? node->slot_bytes / size : unshared < budget ? unshared : budget) / LINE * LINE;
     const size_t pieces = (movement->longest + piece - 1) / piece;
-    size_t taken = 0;
-    for (size_t rank = 0; rank < size; rank++) taken += (size_t)movement->takes[rank].bytes;
-    Copy *deliver = taken > node->cache_bytes ? kernels->stream : kernels->copy;
+    size_t touched = (size_t)movement->offers[0].bytes;
+    for (size_t rank = 0; rank < size; rank++) touched += (size_t)movement->takes[rank].bytes;
+    Copy *deliver = touched > node->cache_bytes ? kernels->stream : kernels->copy;
 
     for (size_t round = 0; round <= pieces; round++) {
         if (size > 1) stage(node, movement, slot_of(node, node->rank, round % 2), source, round, piece);

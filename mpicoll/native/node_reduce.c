@@ -1,10 +1,9 @@
 /* Reductions within a node. Every path folds in rank order, so all of them give the same bits. */
-#include <string.h>
-
 #include "node.h"
 
-/* In one step each rank reads every peer's whole array, so the limit falls as ranks are added. */
-enum { ONE_STEP_READ_BYTES = 16384, ONE_STEP_FLOOR = 256 };
+/* In one step each rank reads every peer's whole array, so the limit falls as ranks are added.
+ * It is higher where ranks share cores, since each further round then costs a context switch. */
+enum { ONE_STEP_READ_BYTES = 8192, ONE_STEP_FLOOR = 256 };
 
 static inline bool receives_whole(const Node *node, const Reduction *reduction) {
     return reduction->deliver_to == TO_ALL || reduction->deliver_to == node->rank;
@@ -15,8 +14,8 @@ static Outcome reduce_in_one_step(Node *node, Waiter *waiter, uint64_t digest, c
     size_t bytes = reduction->bytes;
     Span wanted = {0, receives_whole(node, reduction) ? (int64_t)bytes : 0};
     if (reduction->deliver_to == TO_OWNERS) wanted = reduction->shares[node->rank];
-    memcpy(outbox(node, bytes), source, bytes);
-    TRY(node_meet(node, waiter, digest));
+    kernels->copy(outbox(node, bytes), source, bytes);
+    TRY(node_meet(node, waiter, digest, bytes));
 
     const char *sources[node->size];
     for (int rank = 0; rank < node->size; rank++)
@@ -82,7 +81,8 @@ static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction 
 Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction *reduction, const char *source,
                     char *target) {
     size_t bytes = reduction->bytes;
-    if (bytes <= ONE_STEP_FLOOR || (bytes <= MAILBOX_BYTES && bytes * (size_t)(node->size - 1) <= ONE_STEP_READ_BYTES))
+    size_t read = reduction->deliver_to == TO_OWNERS ? bytes / 2 : bytes * (size_t)(node->size - 1);
+    if (bytes <= ONE_STEP_FLOOR || (bytes <= MAILBOX_BYTES && read <= ONE_STEP_READ_BYTES * (node->crowded ? 8 : 1)))
         return reduce_in_one_step(node, waiter, digest, reduction, source, target);
 
     TRY(node_meet_large(node, waiter, digest, source, target));
