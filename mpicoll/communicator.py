@@ -8,6 +8,7 @@ from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class Communicator:
         self.node = sorted({member.node for member in group.members[: group.size]}).index(group.members[group.rank].node)
         self.mpi = mpi
         self._group, self._owns_mpi, self._splits = group, owns_mpi, 0
+        self._children: WeakSet[Communicator] = WeakSet()
         self._dispatcher = Dispatcher(group)
         self._issue, self._gpu = self._dispatcher.issue, self._dispatcher.gpu
         self._post = Post(self._dispatcher)
@@ -200,6 +202,7 @@ class Communicator:
         if made is None:
             return None
         sub = Communicator(*made, owns_mpi=True)
+        self._children.add(sub)
         sub.device, sub.device_reason, sub._gpu.device = self.device, self.device_reason, self._gpu.device
         return sub
 
@@ -232,9 +235,15 @@ class Communicator:
         """Writes this rank's flight recorder for `mpicoll report`, and returns the folder."""
         return self._group.process.recorder.write(None if folder is None else Path(folder))
 
-    def close(self) -> None:
-        """Finishes what is under way and frees everything. Raises the error of a call never awaited."""
-        self._close("closed")
+    def close(self, *, splits: bool = False) -> None:
+        """Finishes what is under way and frees everything. Raises the error of a call never awaited.
+
+        With `splits`, also closes every communicator that descends from this one.
+        """
+        with ExitStack() as steps:
+            steps.callback(self._close, "closed")
+            for sub in list(self._children) if splits else ():
+                steps.callback(sub.close, splits=True)
 
     def _close(self, how: str) -> None:
         group, queue = self._group, self._dispatcher.queue

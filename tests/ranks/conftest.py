@@ -1,0 +1,45 @@
+"""Tests that run on every rank under mpiexec. The files in the folder above start them."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+# Every rank must draw the same examples, so none is stored, timed or shrunk.
+settings.register_profile(
+    "ranks", derandomize=True, database=None, deadline=None, phases=[Phase.generate], max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("ranks")
+
+
+def pytest_configure(config):
+    if config.getoption("arrays") == "stand-in":
+        import standin
+
+        standin.install()
+
+
+def pytest_generate_tests(metafunc):
+    if "algorithm" in metafunc.fixturenames:
+        metafunc.parametrize("algorithm", metafunc.config.getoption("algorithms").split(","))
+
+
+class Place:
+    """Puts arrays where the suite is being run, and brings them back."""
+
+    def __init__(self, device):
+        from mpicoll import arrays
+
+        self.device, self.xp, self.get = device, arrays.namespace(device), arrays.to_host
+
+    def put(self, array):
+        return self.xp.asarray(np.array(array))
+
+
+@pytest.fixture
+def place(request, comm):
+    if request.config.getoption("arrays") == "cpu":
+        return Place("cpu")
+    from mpicoll import cuda
+
+    cuda.use_device(comm.local_rank % cuda.count_devices())
+    return Place("gpu")
