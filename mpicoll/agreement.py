@@ -5,6 +5,7 @@ or a call leaves something open, the ranks exchange their claims and reconcile t
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -84,6 +85,13 @@ def reconcile(claims: Sequence[Claim], where: str) -> Call:
             reason = f" ({error})"
     lines = group_by_text((rank, _describe(claim)) for rank, claim in enumerate(claims))
     raise MismatchError("\n  ".join([f"the ranks disagree on {where}{reason}. No array has changed.", *lines]))
+
+
+def odd_ranks(claims: Sequence[Claim]) -> list[int]:
+    """The ranks with a problem, or else those whose call is not the most common one."""
+    usual = Counter(claim.call for claim in claims).most_common(1)[0][0]
+    failed = [rank for rank, claim in enumerate(claims) if claim.problem]
+    return failed or [rank for rank, claim in enumerate(claims) if claim.call != usual]
 
 
 def _describe(claim: Claim) -> str:

@@ -123,7 +123,8 @@ class Dispatcher:
         try:
             agreed = agreement.reconcile(claims, f"call {self.engine.sequence} on {self.monitor.name}")
         except MismatchError as error:
-            recorder.note_fate("mismatch", str(error), group=self.monitor.id, sequence=self.engine.sequence)
+            odd = agreement.odd_ranks(claims)[:100]
+            recorder.note_fate("mismatch", str(error), group=self.monitor.id, sequence=self.engine.sequence, odd=odd)
             recorder.write()
             if request.problem:
                 raise _as_argument_error(request.problem) from None

@@ -126,10 +126,8 @@ class Group:
         kind = min((leader.network or ("ethernet",))[0] for leader in leaders)
         library_name = launch.library_name(self.process.mpi)
         self.machine_shape = selection.machine_shape(self.placement, library_name, f"{kind} {links.network_rate:.3g}")
-        table: selection.Table = {}
-        if len(self.placement.nodes) > 1:
-            path = selection.table_path(self.settings.tuning_dir, self.machine_shape)
-            table = exchange(selection.load_table(path) if self.rank == 0 else None)[0]
+        path = selection.table_path(self.settings.tuning_dir, self.machine_shape)
+        table = exchange(selection.load_table(path) if self.rank == 0 else None)[0]
         model = cost.Model(self.placement, links)
         self.network = network.NetworkBackend(self.rank, model, table, self.settings.piece_bytes)
 
@@ -138,15 +136,17 @@ class Group:
             raise ValueError("algorithm='aggregate' needs reduction servers: pass aggregators= to mpicoll.init")
         if call.algorithm == "mpi" and call.kind in library.KINDS and not call.reproducible:
             return self.library
-        unforced = call.algorithm in ("auto", "hierarchical", "mpi") or call.reproducible
-        return self.shm if len(self.placement.nodes) == 1 and unforced else self.network
+        if len(self.placement.nodes) > 1 or (call.algorithm, call.kind) == ("aggregate", "all_reduce"):
+            return self.network
+        # On one node `hierarchical` is shared memory alone, which only a measurement can overrule.
+        tuned = call.algorithm == "auto" and call.kind in self.network.table
+        name = self.network.choose(call).algorithm if tuned or call.algorithm != "auto" else "hierarchical"
+        return self.network if name in ("ring", "tree", "halving") and call.algorithm != "mpi" else self.shm
 
     def prepare(self, call: Call) -> Prepared:
         backend = self.host_backend(call)
         if call.nbytes == 0 and (call.kind != "all_to_all" or call.counts is None or not call.row_bytes):
             return Prepared(backends.only_agree(call, "agreement"))
-        if backend is self.network and not self.engine.linked and self.network.choose(call).algorithm == "agreement":
-            return self.shm.prepare(call)
         return backend.prepare(call)
 
     def run_unrecorded(self, call: Call, source: Any, target: Any) -> None:

@@ -123,7 +123,7 @@ class CallQueue:
             except BaseException as error:
                 core.end_record(record, records.BROKE)
                 raise self.monitor.fail(error, list(self.pending)) from None
-            core.end_record(record, records.SUCCEEDED)
+            core.end_record(record, records.WAITED)
         self._forget_completed()
 
     def drain(self) -> None:

@@ -18,7 +18,7 @@ from mpicoll.diagnostics.channel import Channel, Member, pid_space
 from mpicoll.diagnostics.prometheus import Exporter
 from mpicoll.diagnostics.recorder import Recorder
 from mpicoll.diagnostics.watchdog import Watchdog
-from mpicoll.errors import Error, log
+from mpicoll.errors import CollectiveTimeout, Error, MismatchError, RankLostError, log
 from mpicoll.topology import detect
 
 _GRACE_SECONDS = 1.0  # for the other ranks to print their own errors before an abort ends them
@@ -80,7 +80,8 @@ class Process:
     def note_exception(self, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        self.recorder.note_fate("exception", f"{type(error).__name__}: {error}", place=place, ours=isinstance(error, Error))
+        consequence = isinstance(error, (MismatchError, RankLostError, CollectiveTimeout))
+        self.recorder.note_fate("exception", f"{type(error).__name__}: {error}", place=place, consequence=consequence)
         self.recorder.write()
 
     def abort(self, status: int, grace: float) -> NoReturn:

@@ -150,7 +150,7 @@ class Request:
         if source is not None and (not arrays.is_packed(source) or self._clashes(source, target)):
             if not copying:
                 return False
-            if destination is source:
+            if destination is source and target is not source:
                 target[...] = source
                 source = target
             else:
@@ -186,7 +186,7 @@ class Request:
         return self.agreed.kind in IN_PLACE and self._x is not None and self.family in ("array", "torch")
 
     def _clashes(self, source: Array, target: Array) -> bool:
-        if target is None or target is source or self._out is None or not arrays.may_overlap(source, target):
+        if target is None or self._out is None or not arrays.may_overlap(source, target):
             return False
         return arrays.address(target) - arrays.address(source) != self.agreed.safe_overlap(self.size, self.rank)
 

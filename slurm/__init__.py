@@ -1,0 +1,1 @@
+"""Batch scripts as a pure function of their parameters, and the site profiles that shape them."""

@@ -34,9 +34,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         if name == asked:  # the others' imports would only slow the start
             import_module(f"mpicoll.cli.{name}").configure(subparser)
     split = arguments.index("--") if "--" in arguments and asked == "slurm" else len(arguments)
-    options = parser.parse_args(arguments[:split])
+    options = parser.parse_args(_attach_values(arguments[:split]))
     options.rest = arguments[split + 1 :]
     return options
+
+
+def _attach_values(arguments: list[str]) -> list[str]:
+    """argparse would take the value in `--sbatch --qos=high` for a flag of its own."""
+    attached: list[str] = []
+    for word in arguments:
+        if attached[-1:] == ["--sbatch"]:
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 FILE_PATTERN = "rank-*.mpicoll"
 CAPACITY = 4096
 SITES = 1024
-RUNNING, SUCCEEDED, MISMATCHED, BROKE = range(1, 5)
+RUNNING, SUCCEEDED, MISMATCHED, BROKE, WAITED = range(1, 6)  # a wait() is not counted in the totals
 
 RECORD = np.dtype(
     [
