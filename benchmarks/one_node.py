@@ -6,10 +6,10 @@ python benchmarks/one_node.py [--plot docs/speed.png] [--only all_reduce,shared]
 import argparse
 import json
 import statistics
-import sys
 from pathlib import Path
 
 import peers
+from targets import Targets
 
 from mpicoll.units import format_bytes, format_seconds
 
@@ -66,15 +66,15 @@ def print_table(names, worst):
 
 
 def check_targets(names, worst):
-    met = True
+    targets = Targets()
     for name, sizes, each, mean in (target for target in TARGETS if target[0] in names):
         ratios = [worst[name, size]["ratio"] for size in sizes]
-        found = min(ratios), statistics.geometric_mean(ratios)
-        holds = all(goal is None or value >= goal for value, goal in zip(found, (each, mean)))
-        met &= holds
-        span = f"{format_bytes(sizes[0])} to {format_bytes(sizes[-1])}"
-        print(f"{'met' if holds else 'MISSED'}: {name}, {span}: least {found[0]:.2f} (target {each}), mean {found[1]:.2f} (target {mean})")
-    return met
+        title = f"{name}, {format_bytes(sizes[0])} to {format_bytes(sizes[-1])}"
+        if each:
+            targets.at_least(f"{title}, at the worst size", min(ratios), each)
+        if mean:
+            targets.at_least(f"{title}, geometric mean", statistics.geometric_mean(ratios), mean)
+    targets.exit()
 
 
 def plot(names, worst, path):
@@ -106,4 +106,4 @@ if __name__ == "__main__":
     print_table(names, worst)
     if options.plot:
         plot(names, worst, options.plot)
-    sys.exit(0 if check_targets(names, worst) else 1)
+    check_targets(names, worst)

@@ -38,6 +38,7 @@ class Process:
         self.inits: Counter[tuple[int, ...]] = Counter()
         self._hooked = self._left = False
         self._dead: set[int] = set()
+        self._looked_at = 0.0
         self._exporter = chosen.prometheus_dir and Exporter(chosen.prometheus_dir, run, self.rank, self.figures)
         if self._exporter:
             self.watchdog.checks.append(self._exporter.write_if_due)
@@ -109,27 +110,37 @@ class Process:
         if self._exporter:
             self._exporter.write()
         try:
-            barriers = [channel.comm.Ibarrier() for channel in self.watchdog.channels]
-            polling.poll(lambda: self.mpi.Request.Testall(barriers), self._while_leaving)
+            self._meet_everyone()
+            if polling.abandoned or unheard:  # MPI_Finalize would wait for what was abandoned
+                self.abort(1, 0.2)
+            polling.poll(lambda: all([channel.fall_silent() for channel in self.watchdog.channels]), self._while_leaving)  # noqa: C419
+            self._meet_everyone()
         except BaseException:
             self.abort(1, 0)
-        if polling.abandoned or unheard:  # MPI_Finalize would wait for what was abandoned
-            self.abort(1, 0.2)
         self.watchdog.stop()
 
+    def _meet_everyone(self) -> None:
+        barriers = [channel.comm.Ibarrier() for channel in self.watchdog.channels]
+
+        def met() -> bool:
+            self.watchdog.serve()
+            return bool(self.mpi.Request.Testall(barriers))
+
+        polling.poll(met, self._while_leaving)
+
     def _while_leaving(self, seconds: float) -> None:
-        self.watchdog.serve()
         if polling.abandoned and seconds > _GRACE_SECONDS:
             log.error("mpicoll, rank %d: ending the job, because a communicator is broken.", self.rank)
             self.abort(1, 0.1)
-        if seconds > _GRACE_SECONDS and int(seconds * 20) % 10 == 0:
+        if seconds > _GRACE_SECONDS and time.monotonic() - self._looked_at > _GRACE_SECONDS:
+            self._looked_at = time.monotonic()
             channel = self.watchdog.channels[0]
             dead = {rank for rank in range(len(channel.members)) if (pid := channel.visible_pid(rank)) and process_state(pid) in "ZX"}
             if dead & self._dead:
                 log.error("mpicoll: rank %d died. Ending the job.", channel.members[min(dead)].world_rank)
                 self.abort(1, 0.1)
             self._dead = dead
-        time.sleep(0.02)
+        time.sleep(min(seconds / 10, 0.04))
 
     def _after_fork(self) -> None:
         self.recorder.resume(recording=False)

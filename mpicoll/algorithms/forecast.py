@@ -17,7 +17,7 @@ GPUS = {"a100": GpuModel(12, False), "h100": GpuModel(18, True)}
 NVLINK_RATE = 20e9  # bytes per second each way, for one link
 NVLINK_EFFICIENCY, SWITCH_EFFICIENCY, NETWORK_EFFICIENCY = 0.95, 0.72, 0.85
 NVLINK_LATENCY, LAUNCH_SECONDS = 2.5e-6, 11e-6
-NETWORK_LATENCY = 70e-6  # of one round through NCCL's proxy threads and a cloud network
+NETWORK_LATENCY = 90e-6  # of one round through NCCL's proxy threads and a cloud network
 
 
 def all_reduce_prices(nodes: int, gpus: int, gpu: str, network_rate: float, latency: float, nbytes: int) -> dict[str, cost.Price]:

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gpus-per-node", type=at_least(1), default=8)
     add("--gpu", type=str.lower, choices=forecast.GPUS, default="h100", help="sets the links within a node (%(default)s)")
     add("--network", type=flag_type(units.parse_rate), default=50e9, metavar="RATE", help="a node's total (400Gb/s)")
-    add("--network-latency", type=flag_type(units.parse_seconds), default=forecast.NETWORK_LATENCY, metavar="TIME", help="of one round (70us)")
+    add("--network-latency", type=flag_type(units.parse_seconds), default=forecast.NETWORK_LATENCY, metavar="TIME", help="of one round (90us)")
     add("--bytes", type=flag_type(units.parse_bytes), help="of the all-reduce; by default, 2 for each parameter")
     add("--parameters", type=flag_type(units.parse_count), help="in the model, as 7.5e9 or 7B")
     add("--steps", type=flag_type(units.parse_count), default=100_000, help="for the GPU-hours (%(default)s)")

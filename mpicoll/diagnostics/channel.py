@@ -37,7 +37,7 @@ class Channel:
         self.on_message: Callable[[Channel, int, tuple[Any, ...]], None] = lambda *_: None
         self._lock = threading.RLock()
         self._sending: list[Any] = []
-        self._open = True
+        self._open, self._muted = True, False
 
     def _usable(self) -> bool:
         return self._open and (self.threaded or threading.current_thread() is threading.main_thread())
@@ -47,8 +47,8 @@ class Channel:
 
         with self._lock:
             try:
-                if self._usable():
-                    self._sending.append(self.comm.isend(message, rank))
+                if self._usable() and not self._muted:
+                    self._sending.append(self.comm.issend(message, rank))
             except MPI.Exception:
                 return  # a rank that cannot be reached shows as one that does not answer
 
@@ -74,6 +74,12 @@ class Channel:
         """The rank's process id, where this process can look it up."""
         own, theirs = self.members[self.rank], self.members[rank]
         return theirs.pid if (own.node, own.pid_space) == (theirs.node, theirs.pid_space) else None
+
+    def fall_silent(self) -> bool:
+        """Sends no more, and says whether all that was sent has been received. MPI_Finalize complains otherwise."""
+        self._muted = True
+        self.serve()
+        return not self._sending
 
     def close(self) -> None:
         with self._lock:
