@@ -17,7 +17,7 @@ def environment_of(peer: str) -> Path:
     folder = ROOT / "build" / "peers" / WHEELS[peer]
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", WHEELS[peer], "--editable", ROOT], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", WHEELS[peer], "--editable", f"{ROOT}[test]"], check=True)
         (folder / "ready").touch()
     return folder
 

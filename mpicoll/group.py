@@ -39,11 +39,14 @@ class Blueprint(NamedTuple):
     servers: int = 0
 
 
-def host_links(leaders: list[Member], rate: float | None) -> cost.Links:
+def host_links(leaders: list[Member], chosen: Settings) -> cost.Links:
     """Typical figures for the slowest node's kind of network. `mpicoll tune` replaces guesses like these."""
     kind, found = min((leader.network or ("ethernet", 1.25e9) for leader in leaders), key=lambda port: port[1])
-    latency, message = (15e-6, 8e-6) if kind == "ethernet" else (2.5e-6, 0.5e-6)
-    return cost.Links(rate or found, latency, 8e9, 1.5e-6, message)
+    links = cost.Links(chosen.network_rate or found, 2.5e-6, 8e9, 1.5e-6, 0.5e-6, interference=0.5)
+    if kind == "ethernet":
+        # Over TCP, MPIs shake hands for messages from 64 KiB, and the reply queues behind bulk data.
+        links = links._replace(network_latency=15e-6, message_seconds=8e-6, message_bytes=60 << 10, oversize_cost=1.15)
+    return links._replace(message_bytes=chosen.piece_bytes or links.message_bytes)
 
 
 class Group:
@@ -122,14 +125,14 @@ class Group:
         nodes = [member.node if shares else (rank,) for rank, (member, shares) in enumerate(zip(workers, sharing))]
         self.placement = Placement(nodes, [member.switch for member in workers], self.blueprint.servers)
         leaders = [channel.members[node] for node in {member.node for member in workers}]
-        links = host_links(leaders, self.settings.network_rate)
+        links = host_links(leaders, self.settings)
         kind = min((leader.network or ("ethernet",))[0] for leader in leaders)
         library_name = launch.library_name(self.process.mpi)
         self.machine_shape = selection.machine_shape(self.placement, library_name, f"{kind} {links.network_rate:.3g}")
         path = selection.table_path(self.settings.tuning_dir, self.machine_shape)
         table = exchange(selection.load_table(path) if self.rank == 0 else None)[0]
         model = cost.Model(self.placement, links)
-        self.network = network.NetworkBackend(self.rank, model, table, self.settings.piece_bytes)
+        self.network = network.NetworkBackend(self.rank, model, table)
 
     def host_backend(self, call: Call) -> backends.Backend:
         if call.algorithm == "aggregate" and not self.placement.servers:

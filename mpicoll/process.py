@@ -71,7 +71,8 @@ class Process:
             if self.size == 1:
                 return previous(kind, error, trace)
             # One write, so that several ranks' tracebacks do not interleave.
-            sys.stderr.write(f"mpicoll: rank {self.rank} on {socket.gethostname()} failed. Ending the job.\n{text}")
+            # It goes to the real stream: torch's hook swaps in a buffer, and prints that too late.
+            print(f"mpicoll: rank {self.rank} on {socket.gethostname()} failed. Ending the job.\n{text}", end="", file=sys.__stderr__, flush=True)
             if previous is not sys.__excepthook__:
                 previous(kind, error, trace)
             return self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1, 0.2)

@@ -4,11 +4,12 @@ from mpicoll.algorithms import aggregate, direct, halving, hierarchical, ring, t
 from mpicoll.algorithms.placement import Placement
 from mpicoll.algorithms.schedule import Schedule
 
+# Of two that cost the same, the earlier is chosen.
 _MODULES = {
+    "hierarchical": hierarchical,
     "ring": ring,
     "tree": tree,
     "halving": halving,
-    "hierarchical": hierarchical,
     "aggregate": aggregate,
     "direct": direct,
 }

@@ -20,4 +20,4 @@ def schedule(kind: str, placement: Placement, rank: int, root: int, nbytes: int)
         block = rank - workers
         transfers = [Transfer(SEND, (block + offset) % workers, block, block + 1) for offset in range(workers)]
     phases = from_distribution(kind, [single(transfers)])
-    return Schedule(servers, phases, scratch=workers / servers / 4, lanes=8, folds_once=True)
+    return Schedule(servers, phases, scratch=workers / servers / 4, folds_once=True)

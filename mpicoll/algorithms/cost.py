@@ -10,7 +10,6 @@ from mpicoll import algorithms
 from mpicoll.algorithms.placement import Placement
 from mpicoll.algorithms.schedule import SEND, Schedule
 
-MESSAGE_BYTES = 256 << 10  # what the chunks are sized to give
 SCRATCH_BYTES = 10 << 20  # for all of a rank's lanes together
 _SAMPLED_PER_NODE = 8
 
@@ -22,6 +21,9 @@ class Links(NamedTuple):
     local_latency: float
     message_seconds: float = 0.0  # what each message to another node costs its sender
     call_seconds: float = 0.0
+    message_bytes: int = 256 << 10  # what chunks are sized to give each message
+    oversize_cost: float = 1.0  # the factor on the bytes of longer messages, which wait for a handshake
+    interference: float = 0.0  # the share of local work that holds up the network, where one CPU does both
 
 
 class Price(NamedTuple):
@@ -30,7 +32,7 @@ class Price(NamedTuple):
     network_bytes: float  # through the busiest node's link, in its busier direction
 
 
-def chunk_bytes(schedule: Schedule, kind: str, message_bytes: int = MESSAGE_BYTES) -> int:
+def chunk_bytes(schedule: Schedule, kind: str, message_bytes: int) -> int:
     """As large as gives each message its size, and as small as keeps the lanes within their memory."""
     needed = schedule.scratch + (kind in ("reduce", "reduce_scatter"))
     if kind in ("broadcast", "all_gather"):
@@ -47,6 +49,7 @@ class Load(NamedTuple):
     network: float
     local: float
     messages: float
+    oversize: bool  # its messages span several blocks
     path: float  # the seconds that one chunk spends on the wire, round after round, for each byte
 
 
@@ -63,7 +66,7 @@ def _node_load(name: str, kind: str, placement: Placement, links: Links, nbytes:
     neighbours = set(ranks)
     half = _SAMPLED_PER_NODE // 2
     sample = ranks if len(ranks) <= 2 * half else ranks[:half] + ranks[-half:]
-    network, local, latency, messages, path, rounds = [0.0, 0.0], 0.0, 0.0, 0.0, 0.0, 0
+    network, local, latency, messages, path, rounds, oversize = [0.0, 0.0], 0.0, 0.0, 0.0, 0.0, 0, False
     for index, rank in enumerate(sample):
         # The first and the last rank have roles of their own. The others stand for the rest.
         weight = 1 if index in (0, len(sample) - 1) else (len(ranks) - 2) / (len(sample) - 2)
@@ -73,6 +76,7 @@ def _node_load(name: str, kind: str, placement: Placement, links: Links, nbytes:
             far, near = [0.0, 0.0], [0.0, 0.0]
             for verb, peer, first, stop in (transfers := phase.transfers(0)):
                 (near if peer in neighbours else far)[verb == SEND] += (stop - first) / schedule.blocks
+                oversize |= stop - first > 1 and peer not in neighbours
                 own_messages += phase.rounds * (verb == SEND and peer not in neighbours)
             crosses = far[1] > 0 or not any(near) if transfers else not phase.within_node
             crosses = crosses and (len(placement.nodes) > 1 or name == "aggregate")
@@ -81,35 +85,37 @@ def _node_load(name: str, kind: str, placement: Placement, links: Links, nbytes:
             path += phase.rounds * weight * far[1] / links.network_rate + share * near[1] / links.local_rate
             for way in (0, 1):
                 network[way] += phase.rounds * weight * far[way]
-                own_local[way] += phase.rounds * near[way]
+                own_local[way] += phase.rounds * near[way] * (1 if phase.shares else 1 + links.interference)
             rounds += phase.rounds
         local, messages = max(local, *own_local), max(messages, own_messages)
     if name == "tree":  # a node's own transfers are only part of a chunk's way up and down
         path = max(path, len(placement.nodes).bit_length() / links.network_rate * (len(placement.nodes) > 2))
-    return Load(schedule, rounds, latency, max(network), local, messages, path)
+    return Load(schedule, rounds, latency, max(network), local, messages, oversize, path)
 
 
 def price(load: Load, kind: str, links: Links, nbytes: int) -> Price:
     """The busiest link sets the pace, and the first chunk pays for the whole way."""
-    chunk = min(nbytes, chunk_bytes(load.schedule, kind))
-    pace = max(load.network / links.network_rate, load.local / links.local_rate)
-    messages = load.messages * max(nbytes / max(chunk, 1), 1) * links.message_seconds
-    seconds = links.call_seconds + load.latency + messages + chunk * max(load.path, pace) + (nbytes - chunk) * pace
-    return Price(seconds, load.rounds, load.network * nbytes)
+    full_chunk = chunk_bytes(load.schedule, kind, links.message_bytes)
+    chunk, sending = min(nbytes, full_chunk), load.messages * links.message_seconds
+    wire = load.network / links.network_rate * (links.oversize_cost if load.oversize and chunk > 2 * links.message_bytes else 1)
+    slower, faster = sorted((max(wire, sending / full_chunk), load.local / links.local_rate), reverse=True)
+    pace = slower + links.interference * faster
+    first_chunk = links.call_seconds + load.latency + sending + chunk * max(load.path, pace)
+    return Price(first_chunk + (nbytes - chunk) * pace, load.rounds, load.network * nbytes)
 
 
 class Model:
     def __init__(self, placement: Placement, links: Links) -> None:
         self.placement, self.links = placement, links
-        self._loads: dict[tuple[str, str, bool], Load] = {}
+        self._loads: dict[tuple[str, str, int], Load] = {}
 
     def prices(self, kind: str, nbytes: int) -> dict[str, Price]:
         """The candidates for `auto`, cheapest first."""
         found = {}
         for name in algorithms.applicable(kind, self.placement):
             if name != "direct":
-                key = (name, kind, name == "halving" and nbytes <= algorithms.halving.DOUBLING_BYTES)
+                key = (name, kind, (nbytes - 1).bit_length())  # a schedule may change its shape at a power of two
                 if key not in self._loads:
-                    self._loads[key] = measure_load(name, kind, self.placement, self.links, nbytes)
+                    self._loads[key] = measure_load(name, kind, self.placement, self.links, 1 << key[2])
                 found[name] = price(self._loads[key], kind, self.links, nbytes)
         return dict(sorted(found.items(), key=lambda item: item[1].seconds))

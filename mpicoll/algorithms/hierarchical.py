@@ -25,6 +25,7 @@ from mpicoll.algorithms.schedule import (
 )
 
 KINDS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce")
+_RING_BLOCK_BYTES = 64 << 10  # with smaller blocks, halving's fewer rounds matter more than its longer messages
 
 
 def _cuts(ranks: list[int], stripes: int) -> list[int]:
@@ -51,14 +52,14 @@ def _share_on_node(ranks: list[int], rank: int, cuts: list[int]) -> Phase:
     return single(transfers, within_node=True)._replace(shares=tuple(cuts))
 
 
-def _all_reduce(placement: Placement, rank: int) -> Schedule:
+def _all_reduce(placement: Placement, rank: int, nbytes: int) -> Schedule:
     """Block stripe * nodes + n is summed on node n."""
     count, stripes, node = len(placement.nodes), placement.widest, placement.node_of[rank]
     ranks = placement.nodes[node]
 
     def across(stripe: int) -> list[Phase]:
         carriers, start = _carriers(placement.nodes, stripes, stripe), stripe * count
-        if count & (count - 1):
+        if count & (count - 1) or nbytes >= _RING_BLOCK_BYTES * stripes * count:
             return ring.circulate(carriers, node, start.__add__)
         return halving.double(count.bit_length() - 1, node, carriers.__getitem__, start.__add__)
 
@@ -105,7 +106,7 @@ def _all_gather(placement: Placement, rank: int) -> list[Phase]:
 
 def schedule(kind: str, placement: Placement, rank: int, root: int, nbytes: int) -> Schedule:
     if kind == "all_reduce":
-        return _all_reduce(placement, rank)
+        return _all_reduce(placement, rank, nbytes)
     if kind in ("broadcast", "reduce"):
         phases = from_distribution(kind, _broadcast(placement, rank, root))
         return Schedule(placement.widest, phases, scratch=placement.widest)

@@ -221,4 +221,4 @@ def compile_movement(sends: list[Span], takes: list[Span], rank: int, longest: i
             steps.append(Step(Verb.SEND, stride, sends[receiver][1], source=(Buffer.SOURCE, sends[receiver][0]), peer=receiver))
         if offset % 32 == 0 or offset == size - 1:
             steps.append(Step(Verb.AWAIT))
-    return Program(steps, [], -(-longest // stride), stride, 2, 0)
+    return Program(steps, [], -(-longest // stride), stride, 4, 0)

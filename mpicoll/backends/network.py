@@ -15,7 +15,6 @@ from mpicoll.calls import CUTTING, JOINING, Call
 from mpicoll.native import core
 
 _TELLS, _MERGES, _ADOPTS = 1, 2, 4
-_MOVEMENT_BYTES = 4 << 20
 
 
 @cache
@@ -45,10 +44,10 @@ def agreement_pattern(placement: algorithms.Placement, rank: int) -> bytes:
 
 
 class NetworkBackend:
-    def __init__(self, rank: int, model: cost.Model, table: selection.Table, message_bytes: int | None) -> None:
+    def __init__(self, rank: int, model: cost.Model, table: selection.Table) -> None:
         self.rank, self.model, self.table = rank, model, table
         self.placement, self.size = model.placement, model.placement.size
-        self.message_bytes = message_bytes or cost.MESSAGE_BYTES
+        self.message_bytes = model.links.message_bytes
 
     def choose(self, call: Call) -> selection.Choice:
         candidates = algorithms.applicable(call.kind, self.placement)
@@ -94,8 +93,7 @@ class NetworkBackend:
     def _compile(self, call: Call, name: str) -> Program:
         if not algorithms.applicable(call.kind, self.placement):
             sends, takes, _ = movement(call, self.rank, self.size)
-            stride = _MOVEMENT_BYTES * self.message_bytes // cost.MESSAGE_BYTES
-            return compile_movement(sends, takes, self.rank, longest_piece(call, self.size), stride)
+            return compile_movement(sends, takes, self.rank, longest_piece(call, self.size), self.message_bytes)
         schedule = algorithms.build(name, call.kind, self.placement, self.rank, call.root, call.nbytes)
         local_rank = self.placement.neighbours(self.rank).index(self.rank) if self.rank < self.size else 0
         chunk_bytes = cost.chunk_bytes(schedule, call.kind, self.message_bytes)

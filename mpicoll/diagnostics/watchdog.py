@@ -1,6 +1,7 @@
 """The process's one background thread: it answers peers' questions and runs periodic checks."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ class Watchdog:
         self.monitors: dict[int, Monitor] = {}
         self.checks: list[Callable[[], None]] = [recorder.beat]
         self._departures: OrderedDict[int, Departure] = OrderedDict()
+        self.handlers: dict[str, Callable[[int, Any, Any], None]] = {}  # for other kinds of message
+        self._hurried_until = 0.0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpicoll-watchdog", daemon=True)
         self._thread.start()
@@ -42,6 +45,10 @@ class Watchdog:
         for channel in list(self.channels):
             channel.serve()
 
+    def hurry(self) -> None:
+        """More requests are likely to follow one, and each should not wait for a whole tick."""
+        self._hurried_until = time.monotonic() + 1
+
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(2)
@@ -49,7 +56,7 @@ class Watchdog:
             channel.close()
 
     def _run(self) -> None:
-        while not self._stopping.wait(_TICK_SECONDS):
+        while not self._stopping.wait(_TICK_SECONDS / (100 if time.monotonic() < self._hurried_until else 1)):
             for check in (*self.checks, self.serve):
                 try:
                     check()
@@ -58,6 +65,9 @@ class Watchdog:
 
     def _on_message(self, channel: Channel, sender: int, message: tuple[Any, ...]) -> None:
         kind, group, *content = message
+        if kind in self.handlers:
+            self.handlers[kind](sender, group, *content)
+            return
         monitor = self.monitors.get(group)
         if kind == "ask":
             channel.send(sender, "status", group, self._status(channel, group))

@@ -3,11 +3,11 @@
 import os
 import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,14 +17,32 @@ from mpicoll.communicator import Communicator
 from mpicoll.errors import CheckpointError, log
 from mpicoll.train import extras as extras_codec
 from mpicoll.train import storage
+from mpicoll.train.layout import Parameter
 from mpicoll.train.together import on_every_rank
-from mpicoll.train.trainer import Progress, Trainer
-from mpicoll.train.weights import Store
+from mpicoll.train.trainer import Progress
+from mpicoll.train.weights import Holding
 
 FORMAT_VERSION = 1
 BLOCK = 1 << 18  # elements under one checksum, and so the least that a rank reads
 T = TypeVar("T")
 _DAMAGE = (OSError, ValueError, KeyError, RuntimeError, TypeError)  # what HDF5 makes of a broken file
+
+
+class State(Protocol):
+    """What can be checkpointed: a Trainer, or a torch model through mpicoll.torch.state."""
+
+    comm: Communicator
+    progress: Progress
+    layout: list[Parameter]
+
+    @property
+    def state_names(self) -> tuple[str, ...]: ...
+    @property
+    def stores(self) -> Sequence[Holding]: ...
+    @property
+    def waited_seconds(self) -> float: ...
+    def check_between_steps(self) -> None: ...
+    def restore(self, progress: Progress) -> None: ...
 
 
 class Restored(NamedTuple):
@@ -43,58 +61,16 @@ def on_first_rank(comm: Communicator, work: Callable[[], T], heading: str) -> T:
     return result
 
 
-def save_atomically(
-    comm: Communicator, shelf: storage.Shelf, keep: int, step: int, write: Callable[[Path], dict[str, Any]]
-) -> Path:
-    """Collective. `write` fills a draft folder and returns the manifest, which counts on rank 0."""
-    heading = _cannot_save(shelf.folder)
-    draft = on_first_rank(comm, shelf.new_draft, heading)
+def _manifest_or_damage(path: Path) -> dict[str, Any] | str:
     try:
-        content = write(draft)
-        final = on_first_rank(comm, lambda: shelf.publish(draft, step, content, FORMAT_VERSION), heading)
-    except CheckpointError:
-        if comm.rank == 0:
-            shelf.discard(draft)
-        raise
-    on_first_rank(comm, lambda: shelf.prune(keep), "the checkpoint is saved, but old ones could not be removed: ")
-    return final
+        return storage.read_manifest(path / storage.MANIFEST, FORMAT_VERSION)
+    except (OSError, ValueError) as error:
+        return str(error)
 
 
-def load_newest(
-    comm: Communicator, shelf: storage.Shelf, step: int | None, read: Callable[[Path, dict[str, Any]], T]
-) -> T | None:
-    """Collective. Tries `read`, which raises Damaged on every rank or on none, from the newest back."""
-    entries = on_first_rank(comm, shelf.entries, f"cannot read {shelf.folder}: ")
-    candidates = [entry for entry in reversed(entries) if step in (None, entry.step)]
-    if step is not None and not candidates:
-        raise CheckpointError(f"{shelf.folder} has no checkpoint of step {step}. It has {[entry.step for entry in entries]}")
-
-    def manifest_of(path: Path) -> dict[str, Any] | str:
-        try:
-            return storage.read_manifest(path / storage.MANIFEST, FORMAT_VERSION)
-        except (OSError, ValueError) as error:
-            return str(error)
-
-    for entry in candidates:
-        try:
-            if isinstance(content := on_first_rank(comm, partial(manifest_of, entry.path), ""), str):
-                raise Damaged(content)
-            return read(entry.path, content)
-        except Damaged as damage:
-            if entry is candidates[-1]:
-                raise CheckpointError(f"no checkpoint in {shelf.folder} is whole. {entry.path.name}: {damage}") from None
-            if comm.rank == 0:
-                log.warning("mpicoll: %s is damaged (%s). Falling back to the one before it.", entry.path, damage)
-    return None
-
-
-def _cannot_save(folder: Path) -> str:
-    return f"cannot save a checkpoint in {folder}, where the earlier ones are untouched: "
-
-
-def _slots(trainer: Trainer, store: Store) -> Iterator[tuple[str, Array]]:
+def _slots(trainer: State, store: Holding) -> Iterator[tuple[str, Array]]:
     yield "weights", store.master
-    yield from ((f"state/{name}", array) for name, array in zip(trainer.optimizer.state_names, store.state))
+    yield from ((f"state/{name}", array) for name, array in zip(trainer.state_names, store.state))
 
 
 def _storable(array: Array) -> np.ndarray[Any, Any]:
@@ -106,7 +82,7 @@ def _storable(array: Array) -> np.ndarray[Any, Any]:
 class Checkpoints:
     """A folder that every rank can reach, with the last `keep` checkpoints in it. Every method is collective."""
 
-    def __init__(self, trainer: Trainer, folder: str | os.PathLike[str], *, keep: int = 3) -> None:
+    def __init__(self, trainer: State, folder: str | os.PathLike[str], *, keep: int = 3) -> None:
         if keep < 1:
             raise ValueError(f"keep must be 1 or more, not {keep}")
         self.trainer, self.comm, self.keep = trainer, trainer.comm, keep
@@ -118,24 +94,29 @@ class Checkpoints:
 
     def save(self, extras: Any = None) -> Path:
         """Saves the trainer and rank 0's `extras`, and returns the new checkpoint's folder."""
-        trainer, comm, heading = self.trainer, self.comm, _cannot_save(self._shelf.folder)
+        trainer, comm, shelf = self.trainer, self.comm, self._shelf
+        heading = f"cannot save a checkpoint in {shelf.folder}, where the earlier ones are untouched: "
         trainer.check_between_steps()
         encoded = on_every_rank(comm, lambda: extras_codec.encode(extras), CheckpointError, (TypeError,), heading)
-
-        def write(draft: Path) -> dict[str, Any]:
+        draft = on_first_rank(comm, shelf.new_draft, heading)
+        try:
             pieces = on_every_rank(comm, lambda: self._write_shard(draft), CheckpointError, heading=heading)
-            everyone = comm.gather_object(pieces) or []
-            return {
+            content = {
                 "progress": trainer.progress._asdict(),
                 "extras": encoded,
-                "state": list(trainer.optimizer.state_names),
+                "state": list(trainer.state_names),
                 "parameters": {p.name: {"shape": list(p.shape), "frozen": p.frozen} for p in trainer.layout},
                 "files": [f"shard-{rank:05}.h5" for rank in range(comm.size)],
-                "pieces": everyone,
+                "pieces": comm.gather_object(pieces),
                 "block": BLOCK,
             }
-
-        return save_atomically(comm, self._shelf, self.keep, trainer.steps, write)
+            final = on_first_rank(comm, lambda: shelf.publish(draft, trainer.progress.steps, content, FORMAT_VERSION), heading)
+        except CheckpointError:
+            if comm.rank == 0:
+                shelf.discard(draft)
+            raise
+        on_first_rank(comm, lambda: shelf.prune(self.keep), "the checkpoint is saved, but old ones could not be removed: ")
+        return final
 
     def _write_shard(self, draft: Path) -> dict[str, Any]:
         pieces: dict[str, Any] = {}
@@ -154,9 +135,24 @@ class Checkpoints:
     def load(self, step: int | None = None) -> Restored | None:
         """Restores the newest whole checkpoint, or that of `step`. None if the folder has none."""
         self.trainer.check_between_steps()
-        return load_newest(self.comm, self._shelf, step, self._restore)
+        folder = self._shelf.folder
+        entries = on_first_rank(self.comm, self._shelf.entries, f"cannot read {folder}: ")
+        candidates = [entry for entry in reversed(entries) if step in (None, entry.step)]
+        if step is not None and not candidates:
+            raise CheckpointError(f"{folder} has no checkpoint of step {step}. It has {[entry.step for entry in entries]}")
+        for entry in candidates:
+            try:
+                return self._restore(entry.path)
+            except Damaged as damage:
+                if entry is candidates[-1]:
+                    raise CheckpointError(f"no checkpoint in {folder} is whole. {entry.path.name}: {damage}") from None
+                if self.comm.rank == 0:
+                    log.warning("mpicoll: %s is damaged (%s). Falling back to the one before it.", entry.path, damage)
+        return None
 
-    def _restore(self, path: Path, content: dict[str, Any]) -> Restored:
+    def _restore(self, path: Path) -> Restored:
+        if isinstance(content := on_first_rank(self.comm, partial(_manifest_or_damage, path), ""), str):
+            raise Damaged(content)
         self._check_model(path, content)
         # The first pass only verifies, so that a failure leaves the trainer as it was.
         on_every_rank(self.comm, lambda: self._read(path, content, assign=False), Damaged, _DAMAGE)
@@ -166,8 +162,6 @@ class Checkpoints:
         return Restored(progress.steps, progress.samples_seen, extras_codec.decode(content["extras"]), path)
 
     def _check_model(self, path: Path, content: dict[str, Any]) -> None:
-        if "parameters" not in content:
-            raise CheckpointError(f"{path} was not written by mpicoll.train.Checkpoints")
         saved = {name: tuple(facts["shape"]) for name, facts in content["parameters"].items()}
         ours = {parameter.name: parameter.shape for parameter in self.trainer.layout}
         differences = [
@@ -175,8 +169,8 @@ class Checkpoints:
             for name in sorted(saved | ours)
             if saved.get(name) != ours.get(name)
         ]
-        if tuple(content["state"]) != self.trainer.optimizer.state_names:
-            differences.append(f"the optimizer keeps {tuple(content['state'])} there and {self.trainer.optimizer.state_names} here")
+        if tuple(content["state"]) != self.trainer.state_names:
+            differences.append(f"the optimizer keeps {tuple(content['state'])} there and {self.trainer.state_names} here")
         if differences:
             raise CheckpointError(f"{path} holds a different model: {'; '.join(differences[:3])}")
 
@@ -204,22 +198,23 @@ class Checkpoints:
                                 arrays.assign(target[max(low - start, 0) :][: part.size], part)
 
 
-def save_weights(trainer: Trainer, path: str | os.PathLike[str]) -> None:
+def save_weights(trainer: State, path: str | os.PathLike[str]) -> None:
     """Collective. Writes the master weights to one HDF5 file, a whole dataset for each name."""
     final, comm = Path(path), trainer.comm
+    trainer.check_between_steps()
     draft = final.with_name(f".{final.name}.{secrets.token_hex(4)}.tmp")
     together = partial(on_every_rank, comm, raises=CheckpointError, catches=_DAMAGE, heading=f"cannot write {final}: ")
     with ExitStack() as cleanup, ExitStack() as stack:
         cleanup.callback(lambda: draft.exists() and draft.unlink())
         file = together(lambda: None if comm.rank else stack.enter_context(storage.new_hdf5(draft)))
 
-        def write(store: Store, flat: Array) -> None:
+        def write(store: Holding, flat: Array) -> None:
             for position, parameter in enumerate(store.bucket.parameters) if comm.rank == 0 else ():
                 file[parameter.name] = _storable(store.bucket.view(flat, position))
                 for alias in parameter.aliases[1:]:
                     file[alias] = file[parameter.name]
 
         for store in trainer.stores:
-            together(partial(write, store, trainer.gather_masters(store)))
+            together(partial(write, store, comm.gather(store.in_shard(store.master), counts=store.bucket.counts)))
         together(stack.close)
         together(lambda: None if comm.rank else draft.replace(final))

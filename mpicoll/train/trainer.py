@@ -89,7 +89,7 @@ class Trainer:
         buckets = layout.fill_buckets(self.layout, bucket_bytes, comm.size, NORM_BLOCK if micro_batches else 1)
         # Reduction servers belong to the communicator that init made, and to none split from it.
         self._line = Line(comm, shared=internals(comm).group.placement.servers > 0)
-        states = len(optimizer.state_names)
+        self.state_names, states = optimizer.state_names, len(optimizer.state_names)
         self.stores = [
             Store(bucket, first_weights(self._line, bucket, parameters, self.device), stage, comm.rank, self.precision, states)
             for bucket in buckets
@@ -288,10 +288,6 @@ class Trainer:
                     f"after step {self.steps} the weights in {store.bucket.title} differ on {name_ranks(odd)}: "
                     "something wrote to them, or the hardware is faulty"
                 )
-
-    def gather_masters(self, store: Store) -> Array:
-        """Collective. A whole bucket at full precision on rank 0, and None elsewhere."""
-        return self._line.run("gather", store.bucket, store.in_shard(store.master))
 
     def check_between_steps(self) -> None:
         if self._passes or self._in_pass:

@@ -10,6 +10,7 @@ The masters are the working weights themselves, unless those are 16-bit floats.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mpicoll import arrays, dtypes
@@ -23,28 +24,38 @@ def master_dtype(bucket: Bucket) -> str:
     return "float32" if bucket.dtype in dtypes.HALVES and not bucket.frozen else bucket.dtype
 
 
-class Store:
-    """One bucket's arrays on this rank."""
+@dataclass
+class Holding:
+    """What a checkpoint saves of one bucket on this rank. The arrays span `owned`, which includes `shard`."""
+
+    bucket: Bucket
+    shard: slice
+    owned: slice
+    master: Array
+    state: list[Array]
+
+    def in_shard(self, owned: Array) -> Array:
+        return owned[self.shard.start - self.owned.start : self.shard.stop - self.owned.start]
+
+
+class Store(Holding):
+    """A holding, and the working weights."""
 
     def __init__(self, bucket: Bucket, first: Array, stage: int, rank: int, precision: str | None, states: int) -> None:
         """`first` holds the whole bucket's first weights, in the masters' type."""
-        xp = arrays.namespace(arrays.device_of(first))
-        self.bucket, self.shard = bucket, bucket.shard(rank)
-        self.owned = slice(0, bucket.size) if stage == 0 else self.shard
+        xp, shard = arrays.namespace(arrays.device_of(first)), bucket.shard(rank)
+        owned = slice(0, bucket.size) if stage == 0 else shard
         self.dtype = precision if precision and dtypes.category(bucket.dtype) == "float" else bucket.dtype
-        self.working = (first[self.shard] if stage == 3 else first).astype(dtypes.DTYPES[self.dtype], copy=stage == 3)
-        self._owned_working = self.working if stage == 3 else self.working[self.owned]
-        self.master = self._owned_working if self.dtype == master_dtype(bucket) else first[self.owned].copy()
-        self.state = [xp.zeros(self.master.shape, self.master.dtype) for _ in range(0 if bucket.frozen else states)]
+        self.working = (first[shard] if stage == 3 else first).astype(dtypes.DTYPES[self.dtype], copy=stage == 3)
+        self._owned_working = self.working if stage == 3 else self.working[owned]
+        master = self._owned_working if self.dtype == master_dtype(bucket) else first[owned].copy()
+        state = [xp.zeros(master.shape, master.dtype) for _ in range(0 if bucket.frozen else states)]
+        super().__init__(bucket, shard, owned, master, state)
 
     def refresh(self) -> None:
         """Rounds the masters into this rank's part of the working weights."""
         if self.master is not self._owned_working:
             self._owned_working[...] = self.master
-
-    def in_shard(self, owned: Array) -> Array:
-        """This rank's shard of an array that spans what it owns."""
-        return owned[self.shard.start - self.owned.start : self.shard.stop - self.owned.start]
 
 
 def first_weights(line: Line, bucket: Bucket, given: Mapping[str, Any], device: str) -> Array:

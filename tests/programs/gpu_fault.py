@@ -1,0 +1,28 @@
+"""Rank 1's stand-in NCCL fails while both ranks are blocked in a device synchronise."""
+
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import standin
+from standin.streams import Stream
+
+import mpicoll
+from mpicoll import cuda, launch
+
+fault = sys.argv[1]
+standin.install()
+if launch.start_mpi().COMM_WORLD.rank == 1:
+    os.environ["STANDIN_FAULT"] = "stall" if fault == "killed" else fault
+try:
+    comm = mpicoll.init(device="gpu", timeout=1.5 if fault in ("stall", "init-hangs") else 600)
+    comm.all_reduce(cuda.namespace().asarray(np.ones(9)))
+    if fault == "killed" and comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    Stream.null.synchronize()
+    print("finished")
+except mpicoll.Error as error:
+    time.sleep(0.3)
+    os.write(1, f"{type(error).__name__}: {error}\naborted {standin.counter('aborted')}\n".encode())

@@ -1,0 +1,92 @@
+"""The GPU path: through the stand-in everywhere, and on real GPUs where there are two."""
+
+import shutil
+import subprocess
+import sys
+
+import harness
+import pytest
+from harness import fake_nodes, program, suite
+
+SUITES = ["test_conformance.py", "test_training.py"]
+
+
+@pytest.fixture
+def standin():
+    harness.need_module("cupy")
+    import standin
+
+    standin.build()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_through_the_standin(tmp_path, standin, ranks):
+    algorithms = "auto,ring,tree" if ranks == 2 else "auto"
+    suite(tmp_path, ranks, "test_streams.py", *SUITES, "--arrays=stand-in", f"--algorithms={algorithms}", "-k", "not matches_torch")
+
+
+def test_staged_through_the_host(tmp_path, standin):
+    suite(tmp_path, 3, "test_conformance.py", "--arrays=stand-in", env={"MPICOLL_GPU_TRANSPORT": "host", "STANDIN_GPUS": 1})
+
+
+@pytest.mark.gpu
+def test_on_real_gpus(tmp_path):
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout if shutil.which("nvidia-smi") else ""
+    if not (gpus := listing.count("GPU ")):
+        pytest.skip("there is no GPU")
+    suite(tmp_path, min(gpus, 3), *SUITES, "--arrays=gpu", "--algorithms=auto,ring,tree")
+    if gpus == 1:
+        suite(tmp_path, 2, *SUITES, "--arrays=gpu", env={"MPICOLL_GPU_TRANSPORT": "host"})
+
+
+def on_standin(ranks, *arguments, **options):
+    code = "import sys, standin, mpicoll.cli; standin.install(); sys.exit(mpicoll.cli.main())"
+    return harness.run([*harness.mpiexec(ranks), sys.executable, "-c", code, *arguments], **options)
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(2, ["grad-sync"]), (3, ["zero", "--stage", 3]), (2, ["zero", "--compress", "bfloat16"])])
+def test_a_training_run_matches_the_hosts(standin, ranks, flags):
+    flags = ["run", *flags, "--steps", 15, "--hidden", 32, "--json"]
+    on_gpu = on_standin(ranks, *flags, env=fake_nodes(2) if "--compress" in flags else None)
+    assert on_gpu.json()["device"] == "gpu" and "every rank has a GPU" in on_gpu.err
+    assert on_gpu.json()["loss"] == pytest.approx(harness.cli(*flags, "--device", "cpu").json()["loss"], rel=1e-3)
+
+
+def test_bench_and_check_take_gpus(standin):
+    assert on_standin(2, "bench", "--device", "gpu", "-e", "64K", "--iters", 2, "--json").json()["wrong"] == 0
+    result = on_standin(2, "check", "--json").json()
+    assert result["passed"] and result["device"] == "gpu"
+
+
+def test_asking_for_a_gpu_where_there_is_none():
+    harness.cli("run", "-n", 2, "grad-sync", "--device", "gpu", env={"CUDA_VISIBLE_DEVICES": ""}).refused("a GPU was asked for")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("async-error", "Error: NCCL failed on rank 1"),
+        ("stall", "CollectiveTimeout: all_reduce"),
+        ("killed", "RankLostError: all_reduce"),
+        ("init-hangs", "CollectiveTimeout: starting NCCL"),
+        ("init-fails", "LaunchError: NCCL cannot start on rank 1: its set-up failed with NCCL status 8"),
+    ],
+)
+def test_a_failure_ends_a_device_synchronise(standin, fault, words):
+    shielded = [*harness.mpiexec(2), "sh", "-c", '"$@"; s=$?; [ $s = 137 ] && sleep 20; exit $s', "-", sys.executable]
+    outcome = program(2, "gpu_fault.py", fault, launcher=shielded, deadline=40)
+    assert outcome.status != 0 and words in outcome.out and "finished" not in outcome.out, outcome
+    assert fault.startswith("init") or "aborted 1" in outcome.out
+
+
+def test_a_small_dev_shm_is_found_before_nccl_starts(standin):
+    import hosts
+
+    harness.need(hosts.available(), "root and namespaces")
+    mount = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
+    outcome = program(2, "gpu_fault.py", "none", launcher=[*mount, *harness.mpiexec(2), sys.executable])
+    assert outcome.out.count("--shm-size") == 2
+
+
+def test_a_real_unique_id_reaches_every_rank(standin):
+    assert "one id of 128 bytes" in program(3, "real_nccl_id.py").ok().out
