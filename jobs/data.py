@@ -179,6 +179,8 @@ def _from_arrays(path: Path, stored: Mapping[str, Any]) -> Data:
     if train is None:
         held = ", ".join(f"{name} {stored[name].shape}" for name in list(stored)[:20]) or "nothing"
         raise InputError(f"{path} has no x/y, x_train/y_train or images/labels. It holds {held}")
+    if test is None and (alone := [name for key, name in names.items() if key in ("x_test", "test_x", "test_images")]):
+        raise InputError(f"{path}: {alone[0]} has no labels beside it. Add them, or remove it to hold out part of the training set")
     pairs = [pair for pair in (train, test) if pair]
     labels = [_labels(path, name, stored[name]) for _, name in pairs]
     features = [_Features(path, name, stored[name], own) for (name, _), own in zip(pairs, labels)]

@@ -253,7 +253,7 @@ class Communicator:
             steps.callback(self._free, how)
             for step in (self._post.close, queue.close, self._gpu.close, queue.drain, self._post.drain):
                 steps.callback(step)
-        unheard = [handle.error for handle in queue.unheard] + [m.problem or m.operation.error for m in self._post.unheard]
+        unheard = queue.unheard_errors() + [m.problem or m.operation.error for m in self._post.unheard]
         for error in filter(None, unheard):
             raise error
 

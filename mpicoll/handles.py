@@ -66,8 +66,8 @@ class Queued(Handle):
     def wait(self) -> Any:
         self._queue.wait_for(self.ticket)
         if self.error:
-            if self in self._queue.unheard:
-                self._queue.unheard.remove(self)
+            self._queue.unheard[:] = [other for other in self._queue.unheard if other is not self]
+            self._queue.failure_heard |= self.error is self._queue.monitor.failure
             raise self.error
         if self._outcome is None:
             self._outcome = (self.request.finish() if self.request else None,)
@@ -84,6 +84,7 @@ class CallQueue:
         self.monitor, self.engine, self._threaded = monitor, monitor.engine, threaded
         self.pending: deque[Queued] = deque()
         self.unheard: list[Queued] = []
+        self.failure_heard = False  # a broken communicator fails every queued call, and one raise tells it
         self._worker: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -122,6 +123,7 @@ class CallQueue:
                     pass
             except BaseException as error:
                 core.end_record(record, records.BROKE)
+                self.failure_heard = True
                 raise self.monitor.fail(error, list(self.pending)) from None
             core.end_record(record, records.WAITED)
         self._forget_completed()
@@ -140,6 +142,9 @@ class CallQueue:
             return perform()
         finally:
             self.engine.release()
+
+    def unheard_errors(self) -> list[BaseException | None]:
+        return [h.error for h in self.unheard if not (self.failure_heard and h.error is self.monitor.failure)]
 
     def close(self) -> None:
         self.drain()

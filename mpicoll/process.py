@@ -105,7 +105,7 @@ class Process:
         for close in reversed(list(self.closers.values())):
             try:
                 close("exited")
-            except Exception as error:
+            except BaseException as error:
                 log.error("mpicoll, rank %d: a call that was never awaited failed: %s", self.rank, error)
                 unheard = True
         if self._exporter:

@@ -4,6 +4,7 @@ It does nothing until a collected test uses the `comm` fixture, or `--mpicoll` i
 test's reports from all ranks are merged into one, which only rank 0 prints.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,7 @@ class _Merger:
         if self.control.rank:
             for plugin in self.config.pluginmanager.get_plugins():
                 if type(plugin).__name__ == "LogXML":  # or every rank would write the one junit file
-                    self.config.pluginmanager.unregister(plugin)
+                    plugin.logfile = os.devnull
 
     def take_communicator(self) -> "Communicator | None":
         ready, self._ready = self._ready, None

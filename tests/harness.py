@@ -120,6 +120,11 @@ def mpiexec(ranks):
     return [shutil.which("mpiexec", path=ENVIRONMENT["PATH"]), "-n", ranks]
 
 
+def shielded(ranks):
+    """A shell outlives each killed rank, so that the launcher does not end the others before they notice."""
+    return [*mpiexec(ranks), "sh", "-c", '"$@"; s=$?; [ $s = 137 ] && sleep 20; exit $s', "-", sys.executable]
+
+
 def program(ranks, name, *arguments, launcher=None, **options):
     return run([*(launcher or [*mpiexec(ranks), sys.executable]), TESTS / "programs" / name, *arguments], **options)
 

@@ -55,3 +55,15 @@ def assert_same(found, expected, rounding=False):
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(found, expected)
+
+
+def read_weights(path):
+    import h5py
+
+    with h5py.File(path) as file:
+        return {name: dataset[()] for name, dataset in file.items()}
+
+
+def same_bits(first_path, second_path):
+    first, second = ({name: array.tobytes() for name, array in read_weights(path).items()} for path in (first_path, second_path))
+    return bool(first) and first == second

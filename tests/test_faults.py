@@ -71,9 +71,7 @@ def caught(outcome):
 @pytest.mark.parametrize("mode", ["blocking", "async"])
 @pytest.mark.parametrize(("incident", "words"), [("exit", "has exited"), ("close", "has closed"), ("SIGKILL", "has died")])
 def test_the_others_lose_a_rank_long_before_the_deadline(incident, words, mode):
-    # A shell outlives its rank, so that the launcher does not end the others first.
-    shielded = [*harness.mpiexec(3), "sh", "-c", '"$@"; s=$?; [ $s = 137 ] && sleep 20; exit $s', "-", sys.executable]
-    outcome = program(3, "incident.py", incident, 600, "catch", mode, launcher=shielded, deadline=60)
+    outcome = program(3, "incident.py", incident, 600, "catch", mode, launcher=harness.shielded(3), deadline=60)
     errors = caught(outcome)
     assert sorted(errors) == [0, 1] and all("RankLostError" in text and f"rank 2 {words}" in text for _, text in errors.values()), outcome
     assert outcome.out.count("later: the communicator was broken") == 2 and outcome.status != 0
@@ -172,8 +170,6 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_a_small_dev_shm_and_hidden_peers_are_only_slower(tmp_path, pid_spaces, shm_size, shares):
     """In PID namespaces of their own, ranks can neither read nor open anything of each other's."""
     harness.need(hosts.available(), "root and namespaces")
-    mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size={shm_size} tmpfs /dev/shm && exec "$@"', "-"]
-    launcher = [*mount, *harness.mpiexec(2), *["unshare", "--pid", "--fork", "--mount-proc"] * pid_spaces, sys.executable]
     text = f"""
 comm = mpicoll.init()
 x = comm.empty(100 << 20, "uint8")
@@ -181,7 +177,10 @@ x[:] = 1
 assert comm.all_reduce(x).min() == 2 and x.flags.owndata != {shares}
 assert not [name for name in os.listdir("/dev/shm") if "mpicoll" in name]
 """
-    script(tmp_path, 2, text, launcher=launcher, env={"UCX_TLS": "tcp,self", "MPIR_CVAR_CH4_CMA_ENABLE": 0}).ok()
+    with hosts.Hosts(1, tmp_path) as one:
+        one.shell("n1", f"mount -o remount,size={shm_size} /dev/shm")
+        launcher = [*one.on("n1"), *harness.mpiexec(2), *["unshare", "--pid", "--fork", "--mount-proc"] * pid_spaces, sys.executable]
+        script(tmp_path, 2, text, launcher=launcher, env=hosts.ENVIRONMENT | {"MPIR_CVAR_CH4_CMA_ENABLE": 0}).ok()
 
 
 @pytest.mark.parametrize("name", ["SIGUSR2", "SIGTERM"])
@@ -218,7 +217,7 @@ assert "cupy" not in sys.modules
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
-        ({"OMPI_COMM_WORLD_SIZE": 4, "PMI_SIZE": 4}, "each is an MPI world of one rank: use the mpiexec that belongs"),
+        ({"OMPI_COMM_WORLD_SIZE": 4, "PMI_SIZE": 4}, "use the mpiexec that belongs"),
         ({"MPI4PY_LIBMPI": "/no/libmpi.so"}, "pip install mpich"),
         ({"MPICOLL_TIMEOUT": "soon"}, "MPICOLL_TIMEOUT=soon"),
     ],
@@ -230,5 +229,6 @@ def test_a_launch_that_cannot_work_says_how_to_fix_it(variables, words):
 def test_another_mpis_launcher_is_caught():
     foreign = hosts.environment_of("Open MPI") / "bin/mpiexec"
     harness.need(foreign.parent != harness.BIN, "an MPI other than Open MPI")
-    outcome = harness.run([foreign, "-n", 2, "env", "-u", "PMIX_RANK", "-u", "PMIX_NAMESPACE", sys.executable, "-c", "import mpicoll; mpicoll.init()"])
-    assert outcome.status != 0 and "LaunchError" in outcome.err, outcome.err
+    for launcher, python in ((foreign, sys.executable), (harness.BIN / "mpiexec", foreign.with_name("python"))):
+        outcome = harness.run([launcher, "-n", 2, python, "-c", "import mpicoll; mpicoll.init()"])
+        assert outcome.status != 0 and "LaunchError" in outcome.err and "use the mpiexec" in outcome.err, outcome.err

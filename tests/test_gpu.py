@@ -73,8 +73,7 @@ def test_asking_for_a_gpu_where_there_is_none():
     ],
 )
 def test_a_failure_ends_a_device_synchronise(standin, fault, words):
-    shielded = [*harness.mpiexec(2), "sh", "-c", '"$@"; s=$?; [ $s = 137 ] && sleep 20; exit $s', "-", sys.executable]
-    outcome = program(2, "gpu_fault.py", fault, launcher=shielded, deadline=40)
+    outcome = program(2, "gpu_fault.py", fault, launcher=harness.shielded(2), deadline=40)
     assert outcome.status != 0 and words in outcome.out and "finished" not in outcome.out, outcome
     assert fault.startswith("init") or "aborted 1" in outcome.out
 
