@@ -26,13 +26,21 @@ class Benchmark:
 
     def measure(self, ranks_per_host, names, sizes, round_robin=False, **request):
         launcher = self.hosts.launcher(ranks_per_host, self.mpi, round_robin)
-        command = [*launcher, Path(__file__).resolve().with_name("network_ranks.py"), json.dumps({"names": names, "sizes": sizes, **request})]
+        command = [
+            *launcher,
+            Path(__file__).resolve().with_name("network_ranks.py"),
+            json.dumps({"names": names, "sizes": sizes, **request}),
+        ]
         return json.loads(harness.run(command, self.variables, deadline=600).ok().out.splitlines()[-1])
 
     def ring(self):
         self.hosts.limit(MEGABITS)
         (row,) = self.measure([1] * 4, ["ring", "async"], [16 * MIB], calls=3)
-        self.targets.at_least("ring, 4 hosts, 16 MiB: share of the link", 1.5 * 16 * MIB / row["seconds"]["ring"] / (MEGABITS * 1e6 / 8), 0.9)
+        self.targets.at_least(
+            "ring, 4 hosts, 16 MiB: share of the link",
+            1.5 * 16 * MIB / row["seconds"]["ring"] / (MEGABITS * 1e6 / 8),
+            0.9,
+        )
         self.targets.at_most("the same, async beside Python: time over blocking", row["slower"]["async"], 1.5)
 
     def traffic(self):
@@ -52,7 +60,9 @@ class Benchmark:
     def small(self):
         self.hosts.limit(None)
         (row,) = self.measure([1] * 8, ["ring", "tree", "halving"], [1024])
-        self.targets.at_least("8 hosts, 1 KiB: the faster of tree and halving over ring", 1 / min(row["slower"].values()), 1.5)
+        self.targets.at_least(
+            "8 hosts, 1 KiB: the faster of tree and halving over ring", 1 / min(row["slower"].values()), 1.5
+        )
 
     def choice(self):
         sizes = [8, 4 << 10, 16 << 10, 64 << 10, 256 << 10, MIB, 4 * MIB, 16 * MIB]
@@ -60,12 +70,28 @@ class Benchmark:
             self.hosts.limit(megabits)
             for how in ("modelled", "tuned"):
                 if how == "tuned":
-                    tune = [*self.hosts.launcher(ranks, self.mpi), "-m", "mpicoll", "tune", "--collective", "all_reduce", "-e", "4M" if megabits else "16M"]
+                    tune = [
+                        *self.hosts.launcher(ranks, self.mpi),
+                        "-m",
+                        "mpicoll",
+                        "tune",
+                        "--collective",
+                        "all_reduce",
+                        "-e",
+                        "4M" if megabits else "16M",
+                    ]
                     harness.run(tune, self.variables, deadline=600).ok()
                 rows = self.measure(ranks, ["auto", *FORCED], sizes[:-1] if megabits else sizes)
-                excess, size = max((1 / min(row["slower"][name] for name in FORCED), size) for row, size in zip(rows, sizes))
+                excess, size = max(
+                    (1 / min(row["slower"][name] for name in FORCED), size) for row, size in zip(rows, sizes)
+                )
                 links = f"{megabits} Mb/s" if megabits else "unlimited"
-                self.targets.at_most(f"auto over the best forced, {len(ranks)} x {ranks[0]}, {links}, {how}, worst at {format_bytes(size)}", excess, 1.1)
+                self.targets.at_most(
+                    f"auto over the best forced, {len(ranks)} x {ranks[0]}, "
+                    f"{links}, {how}, worst at {format_bytes(size)}",
+                    excess,
+                    1.1,
+                )
             for path in self.hosts.folder.glob("tuning-*.json"):
                 path.unlink()
 
@@ -75,7 +101,9 @@ class Benchmark:
         small, *large = self.measure([1, 1], ["auto", "library"], sizes)
         self.targets.at_most("2 hosts, 8 B: time over MPI_Allreduce", 1 / small["slower"]["library"], 2)
         for row, size in zip(large, sizes[1:]):
-            self.targets.at_least(f"2 hosts, {format_bytes(size)}: speed over MPI_Allreduce", row["slower"]["library"], 1)
+            self.targets.at_least(
+                f"2 hosts, {format_bytes(size)}: speed over MPI_Allreduce", row["slower"]["library"], 1
+            )
 
 
 if __name__ == "__main__":

@@ -33,7 +33,9 @@ if __name__ == "__main__":
     for nbytes in request["sizes"]:
         case = Case(comm, "all_reduce", nbytes)
         special = {"library": case.mpi_call, "async": lambda case=case: beside_python(case)}
-        contenders = {name: special[name]() if name in special else case.call(True, algorithm=name) for name in request["names"]}
+        contenders = {
+            name: special[name]() if name in special else case.call(True, algorithm=name) for name in request["names"]
+        }
         times = interleave(comm, contenders, case.fill, request.get("seconds", 0.5), request.get("calls"))
         comm.barrier()
         before = sent_bytes()

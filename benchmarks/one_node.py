@@ -43,11 +43,15 @@ def measure(names, contenders, seconds):
     worst = {}
     for peer in contenders:
         for ranks in (2, 4):
-            wanted = [n for n in names if (n == "crowded") == (ranks == 4) and (n != "bfloat16" or peer == contenders[0])]
+            wanted = [
+                n for n in names if (n == "crowded") == (ranks == 4) and (n != "bfloat16" or peer == contenders[0])
+            ]
             if wanted:
                 cases = [(name, size) for name in wanted for size in SIZES[name]]
                 request = json.dumps({"cases": cases, "seconds": seconds, "gloo": peer == "Gloo"})
-                for row in json.loads(peers.run(peer, ranks, Path(__file__).with_name("one_node_ranks.py"), request).splitlines()[-1]):
+                for row in json.loads(
+                    peers.run(peer, ranks, Path(__file__).with_name("one_node_ranks.py"), request).splitlines()[-1]
+                ):
                     key = row["case"], row["bytes"]
                     if key not in worst or row["ratio"] < worst[key]["ratio"]:
                         worst[key] = row | {"name": peer}
@@ -59,7 +63,12 @@ def print_table(names, worst):
     for size in EVERY:
         rows = [worst.get((name, size)) for name in names]
         cells = [
-            f"{format_seconds(row['ours'])}, {row['ratio']:.2f}× {'' if row['case'] == 'bfloat16' else row['name'][0]}".strip() if row else ""
+            (
+                f"{format_seconds(row['ours'])}, "
+                f"{row['ratio']:.2f}× {'' if row['case'] == 'bfloat16' else row['name'][0]}"
+            ).strip()
+            if row
+            else ""
             for row in rows
         ]
         print(f"| {format_bytes(size)} | " + " | ".join(cells) + " |")
@@ -84,9 +93,13 @@ def plot(names, worst, path):
     axes = figure.subplots()
     labels = {"shared": "all_reduce, comm.empty", "crowded": "all_reduce, 4 ranks on 2 cores"}
     for name in (name for name in names if name != "bfloat16"):
-        axes.plot(SIZES[name], [worst[name, size]["ratio"] for size in SIZES[name]], marker="o", label=labels.get(name, name))
+        axes.plot(
+            SIZES[name], [worst[name, size]["ratio"] for size in SIZES[name]], marker="o", label=labels.get(name, name)
+        )
     axes.axhline(1, color="black", linewidth=1)
-    axes.set(xscale="log", yscale="log", ylabel="times faster than the fastest peer", title="One node, float32, measured")
+    axes.set(
+        xscale="log", yscale="log", ylabel="times faster than the fastest peer", title="One node, float32, measured"
+    )
     axes.set_xticks(EVERY[::2], [format_bytes(size) for size in EVERY[::2]])
     axes.set_yticks([1, 1.5, 2, 3, 5, 10], ["1", "1.5", "2", "3", "5", "10"])
     axes.minorticks_off()

@@ -76,5 +76,7 @@ if __name__ == "__main__":
             generated_run.write(Path(folder), 4096, straggler=1234)
             targets.at_most("seconds for a report on 4,096 ranks", seconds_of("report", folder), 10)
         targets.at_most("its peak GB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6, 1)
-        targets.at_most("seconds for a plan of 100,000 ranks", seconds_of("plan", "--nodes", "100000", "--gpus-per-node", "1"), 2)
+        targets.at_most(
+            "seconds for a plan of 100,000 ranks", seconds_of("plan", "--nodes", "100000", "--gpus-per-node", "1"), 2
+        )
     targets.exit()

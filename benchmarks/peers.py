@@ -17,7 +17,9 @@ def environment_of(peer: str) -> Path:
     folder = ROOT / "build" / "peers" / WHEELS[peer]
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", WHEELS[peer], "--editable", f"{ROOT}[test]"], check=True)
+        subprocess.run(
+            [folder / "bin/pip", "install", "--quiet", WHEELS[peer], "--editable", f"{ROOT}[test]"], check=True
+        )
         (folder / "ready").touch()
     return folder
 
@@ -36,4 +38,6 @@ def run(peer: str, ranks: int, *arguments: object) -> str:
     # These hold NumPy's BLAS to old kernels on some machines, which would distort a training step.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     command = [folder / "bin/mpiexec", *flags, "-n", ranks, folder / "bin/python", *arguments]
-    return subprocess.run(list(map(str, command)), env=inherited | variables, check=True, stdout=subprocess.PIPE, text=True, timeout=1500).stdout
+    return subprocess.run(
+        list(map(str, command)), env=inherited | variables, check=True, stdout=subprocess.PIPE, text=True, timeout=1500
+    ).stdout

@@ -28,7 +28,9 @@ groups = {"mpicoll": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
 def compare(title, calls, goal, prepare=lambda: None, count=None):
     times = interleave(comm, calls, prepare, 0.5, count)
     if comm.rank == 0:
-        targets.at_least(f"{title}, {format_seconds(np.median(times['mpicoll']))}", np.median(times["gloo"] / times["mpicoll"]), goal)
+        targets.at_least(
+            f"{title}, {format_seconds(np.median(times['mpicoll']))}", np.median(times["gloo"] / times["mpicoll"]), goal
+        )
 
 
 def language_model_step(parallel, group):
@@ -49,6 +51,11 @@ for nbytes, goal in ((8, 20), (64 << 10, 20), (1 << 20, 8), (16 << 20, 3), (128 
     calls = {name: partial(dist.all_reduce, x, group=group) for name, group in groups.items()}
     compare(f"all_reduce of {format_bytes(nbytes)}", calls, goal, partial(x.fill_, 1))
 for parallel, goal in (("ddp", 1.1), ("fsdp2", 1.3)):
-    compare(f"distilgpt2 step by {parallel}", {name: language_model_step(parallel, group) for name, group in groups.items()}, goal, count=7)
+    compare(
+        f"distilgpt2 step by {parallel}",
+        {name: language_model_step(parallel, group) for name, group in groups.items()},
+        goal,
+        count=7,
+    )
 dist.destroy_process_group()
 targets.exit()

@@ -29,14 +29,18 @@ def speed():
         targets.at_least(name, found[name], goal)
     for name, goal in (("stage 1 / stage 0", 1), ("stage 2 / stage 0", 1), ("reproducible / ordinary", 1.3)):
         targets.at_most(name, found[name], goal)
-    targets.at_most("reproducible all_reduce over ordinary, one node, worst size", measure(2, "reproducible_calls"), 1.25)
+    targets.at_most(
+        "reproducible all_reduce over ordinary, one node, worst size", measure(2, "reproducible_calls"), 1.25
+    )
 
 
 def memory():
     targets.at_most("MiB that collectives on 512 MiB add, 4 ranks", measure(4, "extra_memory") / 2**20, 16)
     for stage, whole in enumerate((16, 8, 4, 0)):
         found, formula = measure(4, "memory", stage), 50e6 * (whole + (16 - whole) / 4)
-        targets.at_most(f"stage {stage}: peak of {found['peak'] / 1e6:.0f} MB over the formula", found["peak"] / formula, 1.15)
+        targets.at_most(
+            f"stage {stage}: peak of {found['peak'] / 1e6:.0f} MB over the formula", found["peak"] / formula, 1.15
+        )
         targets.at_most(f"stage {stage}: MiB of growth in 1,000 steps", found["growth"] / 2**20, 0.5)
 
 

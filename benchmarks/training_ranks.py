@@ -1,5 +1,6 @@
 """Runs under mpiexec for training.py. The first argument names the measurement."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -26,7 +27,9 @@ def ratios(times, pairs):
 
 
 def our_step(comm, stage, parts=None, reproducible=False):
-    trainer = train.Trainer(comm, mlp.parameters(WIDTHS, 0), train.AdamW(1e-5), stage=stage, micro_batches=parts if reproducible else None)
+    trainer = train.Trainer(
+        comm, mlp.parameters(WIDTHS, 0), train.AdamW(1e-5), stage=stage, micro_batches=parts if reproducible else None
+    )
     model, passes = mlp.Mlp(trainer, 3), (parts or comm.size) // comm.size
     generator, rows = np.random.default_rng(comm.rank), BATCH // comm.size // passes
     features, labels = generator.standard_normal((rows, 784), np.float32), generator.integers(0, 10, rows)
@@ -44,7 +47,7 @@ def torch_step(comm, sharded):
     from torch import nn
     from torch.distributed.fsdp import fully_shard
 
-    layers = [nn.Linear(*shape) for shape in zip(WIDTHS, WIDTHS[1:])]
+    layers = [nn.Linear(*shape) for shape in itertools.pairwise(WIDTHS)]
     model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
     for module in [*layers, model] * sharded:
         fully_shard(module)
@@ -66,7 +69,13 @@ def step_time(comm):
     steps = {f"stage {stage}": our_step(comm, stage) for stage in range(4)}
     steps |= {"DDP": torch_step(comm, False), "FSDP2": torch_step(comm, True)}
     steps |= {"ordinary": our_step(comm, 0, 4), "reproducible": our_step(comm, 0, 4, True)}
-    pairs = [("DDP", "stage 0"), ("FSDP2", "stage 3"), ("stage 1", "stage 0"), ("stage 2", "stage 0"), ("reproducible", "ordinary")]
+    pairs = [
+        ("DDP", "stage 0"),
+        ("FSDP2", "stage 3"),
+        ("stage 1", "stage 0"),
+        ("stage 2", "stage 0"),
+        ("reproducible", "ordinary"),
+    ]
     return ratios(interleave(comm, steps, lambda: None, 0, 25), pairs)
 
 
@@ -92,7 +101,10 @@ def memory(comm, stage):
     idle, trainer = resident("VmRSS"), train.Trainer(comm, layers(50, 10**6), train.AdamW(), stage=int(stage))
     for _ in range(3):
         constant_step(trainer)
-    peak, small = resident() - idle, train.Trainer(comm, layers(3, 1000), train.AdamW(), stage=int(stage), bucket_bytes=4000)
+    peak, small = (
+        resident() - idle,
+        train.Trainer(comm, layers(3, 1000), train.AdamW(), stage=int(stage), bucket_bytes=4000),
+    )
     for _ in range(2):  # the first thousand steps fill the flight recorder's fixed ring
         before = resident("VmRSS")
         for _ in range(1000):
@@ -101,7 +113,10 @@ def memory(comm, stage):
 
 
 def traffic(comm, stage):
-    counter, trainer = Path("/sys/class/net/eth0/statistics/tx_bytes"), train.Trainer(comm, layers(50, 10**5), train.AdamW(), stage=int(stage), bucket_bytes=400_000)
+    counter, trainer = (
+        Path("/sys/class/net/eth0/statistics/tx_bytes"),
+        train.Trainer(comm, layers(50, 10**5), train.AdamW(), stage=int(stage), bucket_bytes=400_000),
+    )
     constant_step(trainer)
     comm.barrier()
     before = int(counter.read_text())
@@ -124,7 +139,9 @@ def reproducible_calls(comm):
     worst = 0
     for nbytes in (8, 64 << 10, 1 << 20, 16 << 20):
         case = Case(comm, "all_reduce", nbytes)
-        times = interleave(comm, {"plain": case.call(True), "fixed": case.call(True, reproducible=True)}, case.fill, 0.3)
+        times = interleave(
+            comm, {"plain": case.call(True), "fixed": case.call(True, reproducible=True)}, case.fill, 0.3
+        )
         worst = max(worst, float(np.median(times["fixed"] / times["plain"])))
     return worst
 

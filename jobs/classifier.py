@@ -36,7 +36,10 @@ def run(comm: mpicoll.Communicator, options: Namespace) -> dict[str, Any]:
     )
     model = mlp.Mlp(trainer, len(widths) - 1)
     progress.say(comm, f"{dataset.description}: {dataset.train.length} samples, {dataset.classes} classes")
-    progress.say(comm, f"MLP {'-'.join(map(str, widths))}, stage {options.stage}, {comm.size} x {comm.device} ({comm.device_reason})")
+    progress.say(
+        comm,
+        f"MLP {'-'.join(map(str, widths))}, stage {options.stage}, {comm.size} x {comm.device} ({comm.device_reason})",
+    )
 
     result = loop.train_until(trainer, options, lambda: _step(model, dataset.train, options), preemption)
     result |= {"accuracy": _accuracy(model, dataset.test), "stage": options.stage}
@@ -63,7 +66,10 @@ def _step(model: mlp.Mlp, samples: data.Samples, options: Namespace) -> float:
 
 def _accuracy(model: mlp.Mlp, samples: data.Samples) -> float:
     comm, correct = model.trainer.comm, 0
-    chunks = [np.arange(at, min(at + _EVALUATED_AT_ONCE, samples.length)) for at in range(0, samples.length, _EVALUATED_AT_ONCE)]
+    chunks = [
+        np.arange(at, min(at + _EVALUATED_AT_ONCE, samples.length))
+        for at in range(0, samples.length, _EVALUATED_AT_ONCE)
+    ]
     chunks += [chunks[0][:0]] * (-len(chunks) % comm.size)  # at stage 3 every rank makes every pass
     for chunk in chunks[comm.rank :: comm.size]:
         correct += model.count_correct(*samples.read(chunk))

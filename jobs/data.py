@@ -18,7 +18,14 @@ LARGEST_TEXT = 1 << 30
 MOST_CLASSES = 100_000
 CONTEXT = 12  # bytes from which the next is predicted
 _MOST_HELD_OUT = 10_000
-_PAIRS = (("x", "y"), ("images", "labels"), ("features", "labels"), ("data", "labels"), ("data", "target"), ("image", "label"))
+_PAIRS = (
+    ("x", "y"),
+    ("images", "labels"),
+    ("features", "labels"),
+    ("data", "labels"),
+    ("data", "target"),
+    ("image", "label"),
+)
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -102,7 +109,9 @@ def _from_text(name: str, text: bytes) -> Data:
     def part(first: int, length: int) -> Samples:
         def read(indices: Array) -> tuple[Array, Array]:
             windows = codes[(first + indices)[:, None] + np.arange(CONTEXT + 1)]
-            return one_hot[windows[:, :-1]].reshape(len(indices), CONTEXT * len(alphabet)), windows[:, -1].astype(np.int64)
+            return one_hot[windows[:, :-1]].reshape(len(indices), CONTEXT * len(alphabet)), windows[:, -1].astype(
+                np.int64
+            )
 
         return Samples(length, read)
 
@@ -133,11 +142,23 @@ def _labels(path: Path, name: str, stored: Any) -> Array:
     labels = labels.reshape(-1) if labels.ndim == 2 and 1 in labels.shape else labels
     if labels.dtype.kind in "OSU" and labels.ndim == 1:
         return np.array([(x.decode(errors="replace") if isinstance(x, bytes) else str(x)).strip() for x in labels])
-    if labels.dtype.kind in "biuf" and labels.ndim == 2 and ((labels == 0) | (labels == 1)).all() and (labels.sum(axis=1) == 1).all():
+    if (
+        labels.dtype.kind in "biuf"
+        and labels.ndim == 2
+        and ((labels == 0) | (labels == 1)).all()
+        and (labels.sum(axis=1) == 1).all()
+    ):
         return np.asarray(labels.argmax(axis=1))
-    if labels.dtype.kind in "biuf" and labels.ndim == 1 and np.isfinite(labels).all() and (labels == np.round(labels)).all():
+    if (
+        labels.dtype.kind in "biuf"
+        and labels.ndim == 1
+        and np.isfinite(labels).all()
+        and (labels == np.round(labels)).all()
+    ):
         return labels.astype(np.int64)
-    raise InputError(f"{path}: {name} ({labels.dtype} {labels.shape}) must hold classes: whole numbers, one-hot rows or strings")
+    raise InputError(
+        f"{path}: {name} ({labels.dtype} {labels.shape}) must hold classes: whole numbers, one-hot rows or strings"
+    )
 
 
 class _Features:
@@ -175,20 +196,29 @@ class _Features:
 
 def _from_arrays(path: Path, stored: Mapping[str, Any]) -> Data:
     names = {name.lower().replace("/", "_").replace("-", "_"): name for name in stored}
-    train, test = _find_pair(names, ("train", "training", "")), _find_pair(names, ("test", "val", "valid", "validation"))
+    train, test = (
+        _find_pair(names, ("train", "training", "")),
+        _find_pair(names, ("test", "val", "valid", "validation")),
+    )
     if train is None:
         held = ", ".join(f"{name} {stored[name].shape}" for name in list(stored)[:20]) or "nothing"
         raise InputError(f"{path} has no x/y, x_train/y_train or images/labels. It holds {held}")
     if test is None and (alone := [name for key, name in names.items() if key in ("x_test", "test_x", "test_images")]):
-        raise InputError(f"{path}: {alone[0]} has no labels beside it. Add them, or remove it to hold out part of the training set")
+        raise InputError(
+            f"{path}: {alone[0]} has no labels beside it. Add them, or remove it to hold out part of the training set"
+        )
     pairs = [pair for pair in (train, test) if pair]
     labels = [_labels(path, name, stored[name]) for _, name in pairs]
     features = [_Features(path, name, stored[name], own) for (name, _), own in zip(pairs, labels)]
     if features[-1].width != features[0].width:
-        raise InputError(f"{features[-1].where} has {features[-1].width} features, but {train[0]} has {features[0].width}")
+        raise InputError(
+            f"{features[-1].where} has {features[-1].width} features, but {train[0]} has {features[0].width}"
+        )
     classes = np.unique(np.concatenate(labels))
     if not 2 <= len(classes) <= MOST_CLASSES:
-        raise InputError(f"{path}: {train[1]} has {len(classes)} distinct labels, and a classifier needs 2 to {MOST_CLASSES}")
+        raise InputError(
+            f"{path}: {train[1]} has {len(classes)} distinct labels, and a classifier needs 2 to {MOST_CLASSES}"
+        )
     if not np.isin(labels[-1].astype(classes.dtype), labels[0].astype(classes.dtype)).any():
         raise InputError(f"{path}: {pairs[-1][1]} and {train[1]} have no label in common")
 
@@ -196,7 +226,7 @@ def _from_arrays(path: Path, stored: Mapping[str, Any]) -> Data:
     if test is None:
         order = np.random.default_rng(0).permutation(len(rows[0]))
         held_out = min(max(len(order) // 10, 1), _MOST_HELD_OUT)
-        rows, features, labels = [np.sort(order[held_out:]), np.sort(order[:held_out])], features * 2, labels * 2
+        rows, features, labels = ([np.sort(order[held_out:]), np.sort(order[:held_out])], features * 2, labels * 2)
     probes = min(max((8 << 20) // features[0].width, 16), 2048)
     sample = features[0].read(rows[0][:: max(len(rows[0]) // probes, 1)][:probes]).astype(np.float64)
     # A table's columns have units of their own. An image's pixels share one.

@@ -12,14 +12,16 @@ from mpicoll.jobs import progress
 from mpicoll.train.checkpoints import State
 
 
-def train_until(state: State, options: Namespace, step: Callable[[], float], preemption: train.Preemption) -> dict[str, Any]:
+def train_until(
+    state: State, options: Namespace, step: Callable[[], float], preemption: train.Preemption
+) -> dict[str, Any]:
     """`step` trains on one batch and returns its loss."""
     comm, loss = state.comm, None
     checkpoints = train.Checkpoints(state, options.checkpoint, keep=options.keep) if options.checkpoint else None
     if checkpoints and (restored := checkpoints.load(options.resume_step)):
         loss = restored.extras.get("loss") if isinstance(restored.extras, dict) else None
         progress.say(comm, f"resumed from {restored.path}")
-    start_step, waited_before, durations = state.progress.steps, state.waited_seconds, deque[float](maxlen=1000)
+    start_step, waited_before, durations = (state.progress.steps, state.waited_seconds, deque[float](maxlen=1000))
 
     with progress.showing(comm, start_step, options.steps) as show:
         for number in range(start_step + 1, options.steps + 1):

@@ -1,5 +1,6 @@
 """A multilayer perceptron and its gradients, the same on NumPy and CuPy and at every ZeRO stage."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ def parameters(widths: Sequence[int], seed: int) -> dict[str, train.Lazy]:
         return values
 
     made = {}
-    for layer, shape in enumerate(zip(widths, widths[1:])):
+    for layer, shape in enumerate(itertools.pairwise(widths)):
         made[f"layer{layer}.weight"] = train.Lazy(shape, partial(weight, layer, shape))
         made[f"layer{layer}.bias"] = train.Lazy(shape[1:], partial(np.zeros, shape[1], np.float32))
     return made

@@ -47,11 +47,13 @@ def _load(options: Namespace) -> tuple[Any, Any]:
 
 def distribute(model: Any, parallel: str, device: torch.device, group: Any = None) -> Any:
     if parallel == "ddp":
-        return torch.nn.parallel.DistributedDataParallel(model.to(device), process_group=group, gradient_as_bucket_view=True)
+        return torch.nn.parallel.DistributedDataParallel(
+            model.to(device), process_group=group, gradient_as_bucket_view=True
+        )
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)
     for module in list(model.modules()):
         if type(module).__name__ in (model._no_split_modules or ()):
             fully_shard(module, mesh=mesh)
@@ -73,18 +75,26 @@ def run(comm: mpicoll.Communicator, options: Namespace) -> dict[str, Any]:
     wrapped = distribute(model, options.parallel, device)
     optimizer = torch.optim.AdamW(wrapped.parameters(), options.lr, fused=True)
     state = TorchState(comm, model, optimizer)
-    progress.say(comm, f"{options.model} by {options.parallel} on {len(training)} samples, {comm.size} x {comm.device} ({comm.device_reason})")
+    progress.say(
+        comm,
+        f"{options.model} by {options.parallel} on {len(training)} samples, "
+        f"{comm.size} x {comm.device} ({comm.device_reason})",
+    )
 
     def predict(rows: Any, indices: Any) -> tuple[Any, Any, bool]:
         """A rank with no samples runs one all the same, since every rank must take part."""
         own = np.array_split(indices, comm.size)[comm.rank]
         tokens = rows[own if len(own) else indices[:1]].to(device)
-        return wrapped(tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten(), len(own) > 0
+        return (wrapped(tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten(), len(own) > 0)
 
     def step() -> float:
         batch = data.batch_indices(len(training), options.seed, int(state.progress.samples_seen), options.batch)
         logits, targets, counts = predict(training, batch)
-        loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * counts / (options.batch * options.context)
+        loss = (
+            torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+            * counts
+            / (options.batch * options.context)
+        )
         (loss * comm.size).backward()  # DDP and FSDP2 take the mean over the ranks
         optimizer.step()
         optimizer.zero_grad()

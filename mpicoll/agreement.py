@@ -113,7 +113,9 @@ def _fill_in(claims: Sequence[Claim]) -> list[Call]:
         if call.dtype is None:
             sent = calls[call.root]
             counts, axis = call.counts or sent.counts, call.axis or sent.axis
-            calls[rank] = call._replace(dtype=sent.dtype, shape=sent.shape, device=sent.device, counts=counts, axis=axis)
+            calls[rank] = call._replace(
+                dtype=sent.dtype, shape=sent.shape, device=sent.device, counts=counts, axis=axis
+            )
     return calls
 
 

@@ -24,7 +24,17 @@ from mpicoll.settings import positive_seconds
 
 Counts = Sequence[int] | Literal["auto"] | None
 
-_SHORTCUTS = ("barrier", "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+_SHORTCUTS = (
+    "barrier",
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "gather",
+    "scatter",
+)
 
 
 @cache
@@ -43,7 +53,9 @@ class Communicator:
         self.rank, self.size = group.rank, group.size
         self.local_rank, self.local_size = group.local_ranks.index(group.rank), len(group.local_ranks)
         self.device, self.device_reason = "cpu", "no GPU was asked for"
-        self.node = sorted({member.node for member in group.members[: group.size]}).index(group.members[group.rank].node)
+        self.node = sorted({member.node for member in group.members[: group.size]}).index(
+            group.members[group.rank].node
+        )
         self.mpi = mpi
         self._group, self._owns_mpi, self._splits = group, owns_mpi, 0
         self._children: WeakSet[Communicator] = WeakSet()
@@ -54,7 +66,9 @@ class Communicator:
         # These shadow the methods below, and call them for whatever the C core has not seen before.
         for name in _SHORTCUTS:
             accepted, doc = _shortcut_facts(name)
-            setattr(self, name, core.Shortcut(group.engine, KINDS.index(name), accepted, getattr(self, name), name, doc))
+            setattr(
+                self, name, core.Shortcut(group.engine, KINDS.index(name), accepted, getattr(self, name), name, doc)
+            )
 
     def __repr__(self) -> str:
         return f"<mpicoll.Communicator {self._group.monitor.name}: rank {self.rank} of {self.size}, {self.device}>"
@@ -82,7 +96,9 @@ class Communicator:
             and self._gpu.repeat_all_reduce(x, op)
         ):
             return x
-        return self._issue("all_reduce", x, Options(op, 0, algorithm, reproducible, out, compress=compress), async_op, stream)
+        return self._issue(
+            "all_reduce", x, Options(op, 0, algorithm, reproducible, out, compress=compress), async_op, stream
+        )
 
     def reduce(
         self, x: Any, *, root: int = 0, op: Any = "sum", out: Any = None, algorithm: str = "auto",
@@ -153,7 +169,9 @@ class Communicator:
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
         """Every rank's object, by pickle, on the root. None on the other ranks."""
-        data, counts = self._issue("gather_object", _pickled(obj), Options(root=root, counts="auto", return_counts=True))
+        data, counts = self._issue(
+            "gather_object", _pickled(obj), Options(root=root, counts="auto", return_counts=True)
+        )
         return None if data is None else _unpickled(data, counts)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
@@ -211,9 +229,13 @@ class Communicator:
         call, problem = Call("empty"), None
         try:
             lengths = shape if isinstance(shape, (Sequence, np.ndarray)) else (shape,)
-            call = Call("empty", dtypes.parse(dtype), tuple(whole_number(length, "each of shape") for length in lengths))
+            call = Call(
+                "empty", dtypes.parse(dtype), tuple(whole_number(length, "each of shape") for length in lengths)
+            )
             if min(call.shape, default=0) < 0 or device not in (None, "cpu", "gpu"):
-                raise ValueError(f"empty needs lengths of 0 or more and a device 'cpu' or 'gpu', not {shape} and {device!r}")
+                raise ValueError(
+                    f"empty needs lengths of 0 or more and a device 'cpu' or 'gpu', not {shape} and {device!r}"
+                )
             call = call._replace(device=device or self.device)
         except (TypeError, ValueError) as error:
             problem = error

@@ -112,7 +112,7 @@ class Dispatcher:
     def _dissent(self, call: Call, recording: int, site: int) -> None:
         """Takes part in the agreement with a digest that no other rank has."""
         fields = backends.identity(Call(call.name), "agreement") | {"digest": self.rank}
-        self.engine.run(native.make_plan(route=native.Route.ONLY_AGREE, **fields), None, None, recording, site)
+        self.engine.run(native.make_plan(native.Route.ONLY_AGREE, fields), None, None, recording, site)
 
     def _negotiate(self, request: Request, site: int) -> Call:
         recorder = self.monitor.recorder

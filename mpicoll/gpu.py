@@ -85,20 +85,24 @@ class Gpu:
         return self._communicators[peer]
 
     def _exchange_with(self, peer: int, own: Any) -> list[Any]:
-        wire, on_stall = self.group.wire, partial(self.monitor.on_stall, late=[peer], pairwise="starting NCCL")
+        wire, on_stall = (self.group.wire, partial(self.monitor.on_stall, late=[peer], pairwise="starting NCCL"))
         sending = wire.isend(own, peer, tags.PAIR_SETUP)
         polling.poll(lambda: wire.iprobe(peer, tags.PAIR_SETUP), on_stall, sending)
         theirs = wire.recv(source=peer, tag=tags.PAIR_SETUP)
         polling.poll(sending.Test, on_stall, sending)
         return [own, theirs] if self.group.rank < peer else [theirs, own]
 
-    def _start(self, key: Any, exchange: Callable[[Any], list[Any]], rank: int, algorithm: str, peers: list[int]) -> None:
+    def _start(
+        self, key: Any, exchange: Callable[[Any], list[Any]], rank: int, algorithm: str, peers: list[int]
+    ) -> None:
         device, group = self.watch().device, self.group
         nccl_start.switch_sharp(group.settings.sharp)
         host = f"{socket.gethostname()} (node {group.members[group.rank].node})"
         on_stall = partial(self.monitor.on_stall, late=peers, pairwise="starting NCCL")
         try:
-            self._communicators[key] = nccl_start.connect(exchange, rank, device, host, len(group.local_ranks), algorithm, on_stall)
+            self._communicators[key] = nccl_start.connect(
+                exchange, rank, device, host, len(group.local_ranks), algorithm, on_stall
+            )
         except LaunchError:
             raise
         except RuntimeError as error:
@@ -186,7 +190,12 @@ class Gpu:
         if reduction and isinstance(request.options.op, str) and len(self._quick) < 1024:
             plan = None if self.skips_agreement(call) else self.prepare(call).plan
             launch = self._communicators["auto"].allReduce
-            self._quick[x.dtype, x.shape, request.options.op] = plan, launch, call.nbytes // reduction[2], *reduction[:2]
+            self._quick[x.dtype, x.shape, request.options.op] = (
+                plan,
+                launch,
+                call.nbytes // reduction[2],
+                *reduction[:2],
+            )
             self._current_stream = cuda.namespace().cuda.get_current_stream
             self.array_type = type(x)
 

@@ -66,7 +66,9 @@ class Watch:
             try:
                 communicator.check_async_error()
             except (RuntimeError, KeyError) as error:
-                raise Error(f"NCCL failed on rank {self.monitor.rank} after {self.monitor.current_call()} with {error!r}") from None
+                raise Error(
+                    f"NCCL failed on rank {self.monitor.rank} after {self.monitor.current_call()} with {error!r}"
+                ) from None
         self._release_finished()
         if not self._outstanding:
             self._moved_at = time.monotonic()

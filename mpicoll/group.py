@@ -200,7 +200,9 @@ class Group:
         wishes = self.exchange((color, key))
         ranks = sorted((rank for rank, wish in enumerate(wishes) if wish[0] == color), key=lambda rank: wishes[rank][1])
         # Split blocks, but every rank has just been seen to arrive.
-        comm = self.library.comm.Split(self.process.mpi.UNDEFINED if color is None else ranks[0], ranks.index(self.rank))
+        comm = self.library.comm.Split(
+            self.process.mpi.UNDEFINED if color is None else ranks[0], ranks.index(self.rank)
+        )
         if color is None:
             return None
         blueprint = self.blueprint._replace(

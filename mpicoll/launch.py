@@ -69,7 +69,9 @@ def start_mpi() -> Any:
             if (has_pmix and srun_plugin(mpi) == "pmi2") or (needs_pmix and not has_pmix and not foreign("PMI_RANK")):
                 raise LaunchError(f"srun started {_srun_tasks()} tasks that cannot join: {_srun_cure(mpi)}")
         if foreign_count("OMPI_COMM_WORLD_SIZE") > 1 and srun_plugin(mpi) != "pmix" and not foreign("PMI_RANK"):
-            raise LaunchError(f"Open MPI's launcher started these processes: use the mpiexec that belongs to {library_name(mpi)}")
+            raise LaunchError(
+                f"Open MPI's launcher started these processes: use the mpiexec that belongs to {library_name(mpi)}"
+            )
         import mpi4py
 
         if mpi4py.rc.threads:

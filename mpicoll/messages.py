@@ -135,7 +135,8 @@ class Post:
         if self._batch is not None:
             yield
             return
-        self._batch = batch = []
+        batch: list[tuple[Message, Any]] = []
+        self._batch = batch
         try:
             yield
         finally:
@@ -192,11 +193,17 @@ class Post:
     def _enqueue(self, messages: list[Message]) -> None:
         rank, xp, transfers = self._group.rank, cuda.namespace(), []
         # In one order on every rank, so that pairs that start NCCL here cannot wait in a circle.
-        pairs = {peer: self.gpu.pair_communicator(peer) for peer in sorted({m.operation.peer or 0 for m in messages} - {rank})}
+        pairs = {
+            peer: self.gpu.pair_communicator(peer)
+            for peer in sorted({m.operation.peer or 0 for m in messages} - {rank})
+        }
         for message in messages:
             form, array = message.operation.form or Form(), message.array
             if message.operation.sends:
-                overwritten = any(not m.operation.sends and m.array is not None and arrays.may_overlap(array, m.array) for m in messages)
+                overwritten = any(
+                    not m.operation.sends and m.array is not None and arrays.may_overlap(array, m.array)
+                    for m in messages
+                )
                 array = arrays.packed_copy(array) if overwritten else arrays.packed(array)
             elif array is None or not arrays.is_packed(array):
                 array = xp.empty(form.shape, dtypes.DTYPES[form.dtype])
@@ -205,7 +212,9 @@ class Post:
         with nccl.grouped():
             for message, array in transfers:
                 if (peer := message.operation.peer or 0) != rank:
-                    nccl.post(pairs[peer].send if message.operation.sends else pairs[peer].recv, array, int(peer > rank))
+                    nccl.post(
+                        pairs[peer].send if message.operation.sends else pairs[peer].recv, array, int(peer > rank)
+                    )
         for message, array in transfers:
             if not message.operation.sends:
                 array = to_self.pop(0) if message.operation.peer == rank else array

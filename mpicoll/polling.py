@@ -4,7 +4,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,4 +57,4 @@ def gather_objects(comm: Any, own: Any, on_stall: OnStall) -> list[Any]:
     counts = lengths.tolist()
     starts, joined = list(accumulate(counts, initial=0)), bytearray(sum(counts))
     poll(comm.Iallgatherv(data, [joined, counts, starts[:-1], MPI.BYTE]).Test, on_stall, (data, joined))
-    return [pickle.loads(joined[start:stop]) for start, stop in zip(starts, starts[1:])]
+    return [pickle.loads(joined[start:stop]) for start, stop in pairwise(starts)]

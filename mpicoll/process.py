@@ -65,17 +65,24 @@ class Process:
 
         def end_job(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
             if os.getpid() != self.pid or self._left or hasattr(sys, "ps1"):
-                return previous(kind, error, trace)
+                previous(kind, error, trace)
+                return
             text = "".join(traceback.format_exception(kind, error, trace))
             self.note_exception(error)
             if self.size == 1:
-                return previous(kind, error, trace)
+                previous(kind, error, trace)
+                return
             # One write, so that several ranks' tracebacks do not interleave.
             # It goes to the real stream: torch's hook swaps in a buffer, and prints that too late.
-            print(f"mpicoll: rank {self.rank} on {socket.gethostname()} failed. Ending the job.\n{text}", end="", file=sys.__stderr__, flush=True)
+            print(
+                f"mpicoll: rank {self.rank} on {socket.gethostname()} failed. Ending the job.\n{text}",
+                end="",
+                file=sys.__stderr__,
+                flush=True,
+            )
             if previous is not sys.__excepthook__:
                 previous(kind, error, trace)
-            return self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1, 0.2)
+            self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1, 0.2)
 
         sys.excepthook = end_job
 
@@ -114,7 +121,7 @@ class Process:
             self._meet_everyone()
             if polling.abandoned or unheard:  # MPI_Finalize would wait for what was abandoned
                 self.abort(1, 0.2)
-            polling.poll(lambda: all([channel.fall_silent() for channel in self.watchdog.channels]), self._while_leaving)  # noqa: C419
+            polling.poll(self.watchdog.fall_silent, self._while_leaving)
             self._meet_everyone()
         except BaseException:
             self.abort(1, 0)
@@ -136,7 +143,11 @@ class Process:
         if seconds > _GRACE_SECONDS and time.monotonic() - self._looked_at > _GRACE_SECONDS:
             self._looked_at = time.monotonic()
             channel = self.watchdog.channels[0]
-            dead = {rank for rank in range(len(channel.members)) if (pid := channel.visible_pid(rank)) and process_state(pid) in "ZX"}
+            dead = {
+                rank
+                for rank in range(len(channel.members))
+                if (pid := channel.visible_pid(rank)) and process_state(pid) in "ZX"
+            }
             if dead & self._dead:
                 log.error("mpicoll: rank %d died. Ending the job.", channel.members[min(dead)].world_rank)
                 self.abort(1, 0.1)

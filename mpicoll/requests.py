@@ -126,7 +126,7 @@ class Request:
         return abs(self.x) > (1 if self.call.op == "prod" else (2**63 - 1) // self.size)
 
     def claim(self, site: str) -> Claim:
-        problem = self.problem and f"{type(self.problem).__name__}: {self.problem}"
+        problem = f"{type(self.problem).__name__}: {self.problem}" if self.problem else None
         return Claim(self.call, self.family, self.x if self.family == "number" else None, problem, site)
 
     @property

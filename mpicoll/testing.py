@@ -22,7 +22,9 @@ _CONSEQUENCES = ("RankLostError", "CollectiveTimeout")
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mpicoll")
     group.addoption("--mpicoll", action="store_true", help="merge all ranks' reports, even with no `comm` fixture")
-    group.addoption("--mpicoll-timeout", type=float, default=60.0, metavar="SECONDS", help="the deadline of each call in a test")
+    group.addoption(
+        "--mpicoll-timeout", type=float, default=60.0, metavar="SECONDS", help="the deadline of each call in a test"
+    )
 
 
 @pytest.fixture
@@ -88,8 +90,13 @@ class _Merger:
         except mpicoll.Error as error:
             print(*(report.longreprtext for report in own if report.failed), file=sys.stderr)
             pytest.exit(f"{own[0].nodeid} did not end on every rank: {error}", returncode=1)
-        everyone = [[hook.pytest_report_from_serializable(config=self.config, data=data) for data in row] for row in gathered]
-        phases = ([(rank, r) for rank, row in enumerate(everyone) for r in row if r.when == when] for when in ("setup", "call", "teardown"))
+        everyone = [
+            [hook.pytest_report_from_serializable(config=self.config, data=data) for data in row] for row in gathered
+        ]
+        phases = (
+            [(rank, r) for rank, row in enumerate(everyone) for r in row if r.when == when]
+            for when in ("setup", "call", "teardown")
+        )
         return [_combine(reports) for reports in phases if reports]
 
 
@@ -104,13 +111,19 @@ def _combine(reports: list[tuple[int, Any]]) -> Any:
     def summary(report: Any) -> str:
         return str(getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext))
 
-    causes = [(rank, report) for rank, report in failed if not any(name in summary(report) for name in _CONSEQUENCES)] or failed
+    causes = [
+        (rank, report) for rank, report in failed if not any(name in summary(report) for name in _CONSEQUENCES)
+    ] or failed
     (first_rank, merged), *others = causes
     ranks_of: dict[str, list[int]] = {}
     for rank, report in causes:
         ranks_of.setdefault(summary(report), []).append(rank)
-    notes = [(f"this traceback is from rank {first_rank}", f"It failed this way on {name_ranks(ranks_of[summary(merged)])}.")]
-    notes += [(f"rank {rank}", report.longreprtext) for rank, report in others if ranks_of[summary(report)][0] == rank][:3]
+    notes = [
+        (f"this traceback is from rank {first_rank}", f"It failed this way on {name_ranks(ranks_of[summary(merged)])}.")
+    ]
+    notes += [(f"rank {rank}", report.longreprtext) for rank, report in others if ranks_of[summary(report)][0] == rank][
+        :3
+    ]
     if waiting := {rank for rank, _ in failed} - {rank for rank, _ in causes}:
         notes.append((name_ranks(waiting), "Failed only while waiting for the above."))
     if hasattr(merged.longrepr, "addsection"):

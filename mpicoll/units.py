@@ -20,7 +20,7 @@ def _split(text: str, unit: str, example: str) -> tuple[float, tuple[str, ...]]:
 def parse_bytes(text: str) -> int:
     """K, M and G are powers of 1024, as in nccl-tests, and so is KiB. KB, MB and GB are decimal."""
     number, (prefix, suffix) = _split(text, r"(?i:([kmgt]?)(ib|i|b)?)", "4096, 64K, 16MiB or 1GB")
-    return round(number * (1000 if suffix.lower() == "b" else 1024) ** _POWERS[prefix.lower()])
+    return round(number * int((1000 if suffix.lower() == "b" else 1024) ** _POWERS[prefix.lower()]))
 
 
 def parse_rate(text: str) -> float:
@@ -39,7 +39,7 @@ def parse_seconds(text: str) -> float:
 
 def parse_count(text: str) -> int:
     number, (suffix,) = _split(text.replace("_", ""), r"(?i:([kmbgt]?))", "7.5e9, 350M or 7B")
-    return round(number * 1000 ** _POWERS[suffix.lower().replace("b", "g")])
+    return round(number * int(1000 ** _POWERS[suffix.lower().replace("b", "g")]))
 
 
 def format_bytes(count: float) -> str:

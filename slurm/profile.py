@@ -43,7 +43,9 @@ def _read(name: str) -> str:
         with (shipped.get(name) or Path(name).expanduser()).open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise InputError(f"cannot read the profile {name}: {error.strerror}. The built-in ones are {', '.join(sorted(shipped))}") from None
+        raise InputError(
+            f"cannot read the profile {name}: {error.strerror}. The built-in ones are {', '.join(sorted(shipped))}"
+        ) from None
     if len(data) > _LARGEST_FILE:
         raise InputError(f"{name} is larger than 1 MiB, so it is not a site profile")
     try:
@@ -56,7 +58,13 @@ def _read(name: str) -> str:
 def _checked(key: str, value: Any) -> Any:
     if key not in Profile._fields:
         close = difflib.get_close_matches(key.lower().replace("-", "_"), Profile._fields, 1, 0.5)
-        hint = "Variables go under [env]" if key.isupper() and not close else f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(Profile._fields)}"
+        hint = (
+            "Variables go under [env]"
+            if key.isupper() and not close
+            else f"Did you mean {close[0]!r}?"
+            if close
+            else f"The keys are {', '.join(Profile._fields)}"
+        )
         raise ValueError(f"unknown key {key!r}. {hint}")
     default = Profile._field_defaults[key]
     if key == "env":
@@ -74,7 +82,10 @@ def _checked(key: str, value: Any) -> Any:
     wanted = bool if key == "sharp" else type(default)
     value = str(value) if wanted is str and type(value) is int else value
     if type(value) is not wanted or (wanted is int and value < 0):
-        raise ValueError(f"{key} must be {({str: 'a string in quotes', int: 'a whole number', bool: 'true or false'})[wanted]}, not {value!r}")
+        raise ValueError(
+            f"{key} must be {({str: 'a string in quotes', int: 'a whole number', bool: 'true or false'})[wanted]}, "
+            f"not {value!r}"
+        )
     if key == "gpu_style" and value not in GPU_STYLES:
         raise ValueError(f"gpu_style must be one of {', '.join(GPU_STYLES)}, not {value!r}")
     return value

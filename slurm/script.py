@@ -41,7 +41,11 @@ def quote(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data) + "'"
+    return (
+        "$'"
+        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data)
+        + "'"
+    )
 
 
 def directive(flag: str, value: object = None) -> str:
@@ -76,7 +80,10 @@ def _directives(job: Job, site: Profile) -> list[str]:
         styles = {"gres": ("--gres", f"gpu:{job.gpus_per_node}"), "gpus-per-task": ("--gpus-per-task", 1)}
         flag, count = styles.get(site.gpu_style, ("--gpus-per-node", job.gpus_per_node))
         wanted[flag] = count
-    wanted = {flag: value for flag, value in wanted.items() if value} | {"--output": "%x-%j.log", "--open-mode": "append"}
+    wanted = {flag: value for flag, value in wanted.items() if value} | {
+        "--output": "%x-%j.log",
+        "--open-mode": "append",
+    }
     if job.template != "check" and job.max_requeues:
         wanted["--requeue"] = None
     # USR1 ends a program that does not expect it, so the user's own gets it only with --warning-seconds.

@@ -136,11 +136,13 @@ def cli(*arguments, **options):
 def suite(tmp_path, ranks, *arguments, launcher=None, env=None, deadline=600):
     """Runs tests from ranks/ under mpiexec, and adds them to the closing count."""
     report = tmp_path / "junit.xml"
-    flags = ["-q", "-x", "--with-mpi", "-p", "no:cacheprovider", f"--junitxml={report}"]
+    flags = ["-q", "-x", "--color=no", "--tb=short", "--with-mpi", "-p", "no:cacheprovider", f"--junitxml={report}"]
     command = [*(launcher or [*mpiexec(ranks), sys.executable]), "-m", "pytest", *flags, *arguments]
     outcome = run(command, env, TESTS / "ranks", deadline)
     if report.exists():
-        totals = {name: int(value) for name, value in ElementTree.parse(report).find("testsuite").items() if value.isdecimal()}
+        totals = {
+            name: int(value) for name, value in ElementTree.parse(report).find("testsuite").items() if value.isdecimal()
+        }
         failed, skipped = totals["failures"] + totals["errors"], totals["skipped"]
         inner_counts.update(passed=totals["tests"] - failed - skipped, failed=failed, skipped=skipped)
     assert " passed" in outcome.ok().out

@@ -17,7 +17,7 @@ import harness
 from mpicoll import launch
 
 sys.path.append(str(harness.ROOT / "benchmarks"))
-import peers  # noqa: E402
+import peers
 
 ENVIRONMENT = {
     "UCX_NET_DEVICES": "eth0",
@@ -43,14 +43,23 @@ def environment_of(mpi):
 
 class Hosts:
     def __init__(self, count, folder):
-        self.names, self.folder, self._holders = [f"n{index}" for index in range(1, count + 1)], Path(folder), {}
+        self.names, self.folder, self._holders = ([f"n{index}" for index in range(1, count + 1)], Path(folder), {})
         addresses = {name: f"10.77.0.{index}" for index, name in enumerate(["head", *self.names], 100)}
-        (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{ip} {name}\n" for name, ip in addresses.items()))
+        (self.folder / "hosts").write_text(
+            "127.0.0.1 localhost\n" + "".join(f"{ip} {name}\n" for name, ip in addresses.items())
+        )
         for name in addresses:
             self._hold(name)
-        self.shell("head", f"ip link add eth0 type bridge && ip addr add {addresses['head']}/24 dev eth0 && ip link set eth0 up")
+        self.shell(
+            "head",
+            f"ip link add eth0 type bridge && ip addr add {addresses['head']}/24 dev eth0 && ip link set eth0 up",
+        )
         for name in self.names:
-            self.shell("head", f"ip link add {name} type veth peer name eth0 netns {self._holders[name].pid} && ip link set {name} master eth0 up")
+            self.shell(
+                "head",
+                f"ip link add {name} type veth peer name eth0 netns {self._holders[name].pid}"
+                f" && ip link set {name} master eth0 up",
+            )
             self.shell(name, f"ip addr add {addresses[name]}/24 dev eth0 && ip link set eth0 up")
         cases = "".join(f"{name}) pid={holder.pid};; " for name, holder in self._holders.items())
         self.agent = self.folder / "enter"
@@ -72,7 +81,9 @@ class Hosts:
         return ["nsenter", "-t", str(self._holders[name].pid), "-n", "-u", "-i", "-m", f"--wd={cwd or self.folder}"]
 
     def shell(self, name, script):
-        return subprocess.run([*self.on(name), "sh", "-c", script], check=True, capture_output=True, text=True, timeout=30).stdout
+        return subprocess.run(
+            [*self.on(name), "sh", "-c", script], check=True, capture_output=True, text=True, timeout=30
+        ).stdout
 
     def limit(self, megabits, names=None):
         """Limits the hosts' links in both directions. None lifts the limit."""
@@ -87,14 +98,37 @@ class Hosts:
     def launcher(self, ranks_per_host, mpi="MPICH", round_robin=False, cwd=None):
         """The words that start Python on the first hosts, with that many ranks on each."""
         folder, total = environment_of(mpi), sum(ranks_per_host)
-        slots = ",".join(name if round_robin and mpi == "MPICH" else f"{name}:{count}" for name, count in zip(self.names, ranks_per_host))
+        slots = ",".join(
+            name if round_robin and mpi == "MPICH" else f"{name}:{count}"
+            for name, count in zip(self.names, ranks_per_host)
+        )
         if mpi == "MPICH":
             flags = ["-launcher", "ssh", "-launcher-exec", self.agent, "-hosts", slots]
         else:
-            flags = ["--prtemca", "plm_ssh_agent", self.agent, "--prtemca", "plm_ssh_no_tree_spawn", "1", "--host", slots]
+            flags = [
+                "--prtemca",
+                "plm_ssh_agent",
+                self.agent,
+                "--prtemca",
+                "plm_ssh_no_tree_spawn",
+                "1",
+                "--host",
+                slots,
+            ]
             flags += ["--bind-to", "none", "--map-by", "node" if round_robin else "slot"]
-        variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()] + [f"PATH={folder / 'bin'}:{os.environ['PATH']}"]
-        return [*self.on("head", cwd), "env", *variables, folder / "bin/mpiexec", *flags, "-n", total, folder / "bin/python"]
+        variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()] + [
+            f"PATH={folder / 'bin'}:{os.environ['PATH']}"
+        ]
+        return [
+            *self.on("head", cwd),
+            "env",
+            *variables,
+            folder / "bin/mpiexec",
+            *flags,
+            "-n",
+            total,
+            folder / "bin/python",
+        ]
 
     def close(self):
         """Ends whatever was started on these hosts, a frozen rank or a cut-off daemon included."""

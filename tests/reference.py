@@ -41,7 +41,9 @@ def reduced(arrays, op):
     with np.errstate(all="ignore"):
         total = np.asarray(reduce(UFUNCS[op], [a.astype(np.float32) if dtype.name in HALVES else a for a in arrays]))
         if op == "avg":
-            total = total.real / len(arrays) + 1j * (total.imag / len(arrays)) if dtype.kind == "c" else total / len(arrays)
+            total = (
+                total.real / len(arrays) + 1j * (total.imag / len(arrays)) if dtype.kind == "c" else total / len(arrays)
+            )
         return np.asarray(total).astype(dtype)
 
 
@@ -65,5 +67,7 @@ def read_weights(path):
 
 
 def same_bits(first_path, second_path):
-    first, second = ({name: array.tobytes() for name, array in read_weights(path).items()} for path in (first_path, second_path))
+    first, second = (
+        {name: array.tobytes() for name, array in read_weights(path).items()} for path in (first_path, second_path)
+    )
     return bool(first) and first == second

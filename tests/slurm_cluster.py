@@ -71,7 +71,9 @@ class Cluster(hosts.Hosts):
         self.wait_idle()
 
     def _start(self, host, *command):
-        return harness.start([*self.on(host), *command], self.variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        return harness.start(
+            [*self.on(host), *command], self.variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
 
     def start_node(self, name):
         return self._start(name, "slurmd", "-D", "-N", name)
@@ -106,7 +108,9 @@ class Job:
         return "".join(path.read_text() for path in self.folder.glob(f"*-{self.number}.log"))
 
     def wait_for_state(self, *states, seconds=90):
-        return wait_until(lambda: (state := self.field("JobState")) in states and state, lambda: f"{states}:\n{self.log}", seconds)
+        return wait_until(
+            lambda: (state := self.field("JobState")) in states and state, lambda: f"{states}:\n{self.log}", seconds
+        )
 
     def wait_for_log(self, words, times=1):
         wait_until(lambda: self.log.count(words) >= times, lambda: f"{words!r} in:\n{self.log}")

@@ -35,7 +35,9 @@ def test_every_schedule_is_right(size):
         root = (size - 1) * index // 3
         for kind in ring.KINDS:
             for name in algorithms.applicable(kind, placement):
-                for nbytes in (8, 1 << 30) if kind == "all_reduce" and name in ("halving", "hierarchical") else (1 << 30,):
+                for nbytes in (
+                    (8, 1 << 30) if kind == "all_reduce" and name in ("halving", "hierarchical") else (1 << 30,)
+                ):
                     check(kind, schedules(name, kind, placement, root, nbytes), size, root)
 
 
@@ -55,20 +57,32 @@ def test_a_thousand_ranks(name):
 )
 def test_the_checker_finds_dropped_and_doubled_transfers(tamper, words):
     originals = schedules("halving", "all_reduce", Placement(range(4)), nbytes=8)
-    tampered = [s._replace(phases=[single(tamper(rank, s.phases[0].transfers(0))), *s.phases[1:]]) for rank, s in enumerate(originals)]
+    tampered = [
+        s._replace(phases=[single(tamper(rank, s.phases[0].transfers(0))), *s.phases[1:]])
+        for rank, s in enumerate(originals)
+    ]
     with pytest.raises(ScheduleError, match=words):
         check("all_reduce", tampered, 4)
 
 
 def test_the_ring_enters_each_node_and_switch_once():
     nodes, switches = [rank % 6 for rank in range(18)], [f"top.leaf{rank % 2}" for rank in range(18)]
-    sends = [(rank, s.phases[1].transfers(0)[0].peer) for rank, s in enumerate(schedules("ring", "all_reduce", Placement(nodes, switches)))]
+    sends = [
+        (rank, s.phases[1].transfers(0)[0].peer)
+        for rank, s in enumerate(schedules("ring", "all_reduce", Placement(nodes, switches)))
+    ]
     assert [sum(label[a] != label[b] for a, b in sends) for label in (nodes, switches)] == [6, 2]
 
 
-@pytest.mark.parametrize(("name", "per_node", "expected"), [("hierarchical", 4, 1.5), ("ring", 4, 1.875), ("halving", 1, 1.5), ("aggregate", 1, 1)])
+@pytest.mark.parametrize(
+    ("name", "per_node", "expected"),
+    [("hierarchical", 4, 1.5), ("ring", 4, 1.875), ("halving", 1, 1.5), ("aggregate", 1, 1)],
+)
 def test_the_price_counts_the_bytes_that_leave_a_node(name, per_node, expected):
-    assert cost.Model(Placement.uniform(4, per_node, servers=4), LINKS).prices("all_reduce", 1 << 30)[name].network_bytes == expected * 2**30
+    assert (
+        cost.Model(Placement.uniform(4, per_node, servers=4), LINKS).prices("all_reduce", 1 << 30)[name].network_bytes
+        == expected * 2**30
+    )
 
 
 def test_the_model_chooses_by_size_and_a_table_overrules_it(tmp_path, caplog):
@@ -104,7 +118,10 @@ def test_compression_halves_the_traffic_and_adds_in_float32(tmp_path):
 def test_plan_gives_zeros_published_figures():
     result = cli("plan", "--nodes", 8, "--gpus-per-node", 8, "--parameters", "7.5e9", "--json").json()
     assert [round(nbytes / 1e9, 1) for nbytes in result["zero_bytes_per_rank"]] == [120, 31.4, 16.6, 1.9]
-    assert "This is a model" in cli("plan", "--nodes", 12500, "--gpu", "a100", "--network", "400Gb/s", "--bytes", "1G").ok().out
+    assert (
+        "This is a model"
+        in cli("plan", "--nodes", 12500, "--gpu", "a100", "--network", "400Gb/s", "--bytes", "1G").ok().out
+    )
     cli("plan", "--network", 400).refused("400Gb/s")
     cli("plan", "--nodes", 10**9).refused("at most")
 

@@ -20,7 +20,9 @@ SMALL_PIECES = {"MPICOLL_PIECE_BYTES": "4K"}  # so that small arrays go through 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_one_node(tmp_path, ranks):
     slow_on_many = ["-k", "not thousand and not torch"] if ranks > 2 else []
-    suite(tmp_path, ranks, "test_conformance.py", "test_host.py", *slow_on_many, env=SMALL_PIECES if ranks == 3 else None)
+    suite(
+        tmp_path, ranks, "test_conformance.py", "test_host.py", *slow_on_many, env=SMALL_PIECES if ranks == 3 else None
+    )
 
 
 def test_forced_algorithms_on_one_node(tmp_path):
@@ -29,13 +31,30 @@ def test_forced_algorithms_on_one_node(tmp_path):
 
 @pytest.mark.parametrize("kernels", core.kernel_sets())
 def test_each_set_of_vector_loops(tmp_path, kernels):
-    suite(tmp_path, 3, "test_kernels.py", "test_conformance.py", "-k", "kernels or type or nan or reproducible", env={"MPICOLL_KERNELS": kernels})
+    suite(
+        tmp_path,
+        3,
+        "test_kernels.py",
+        "test_conformance.py",
+        "-k",
+        "kernels or type or nan or reproducible",
+        env={"MPICOLL_KERNELS": kernels},
+    )
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, 2), (5, 2), (4, 3)])
 def test_every_algorithm_on_uneven_nodes(tmp_path, ranks, nodes):
     variables = fake_nodes(nodes) | (SMALL_PIECES if ranks == 5 else {})
-    suite(tmp_path, ranks, "test_conformance.py", "test_host.py", f"--algorithms={FORCED}", "-k", "not thousand and not torch", env=variables)
+    suite(
+        tmp_path,
+        ranks,
+        "test_conformance.py",
+        "test_host.py",
+        f"--algorithms={FORCED}",
+        "-k",
+        "not thousand and not torch",
+        env=variables,
+    )
 
 
 def test_without_shared_memory(tmp_path):
@@ -58,7 +77,13 @@ def test_separate_hosts(tmp_path, mpi):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_training(tmp_path, ranks):
-    suite(tmp_path, ranks, "test_training.py", *["-k", "reproducible"] * (ranks == 5), env=fake_nodes(2) if ranks == 4 else None)
+    suite(
+        tmp_path,
+        ranks,
+        "test_training.py",
+        *["-k", "reproducible"] * (ranks == 5),
+        env=fake_nodes(2) if ranks == 4 else None,
+    )
 
 
 def test_more_elements_than_an_int_holds():
@@ -70,20 +95,51 @@ def test_the_core_under_sanitizers(tmp_path):
     runtime = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
     harness.need(os.path.isabs(runtime), "the compiler's AddressSanitizer")
     copy = shutil.copytree(harness.ROOT / "mpicoll", tmp_path / "mpicoll", ignore=shutil.ignore_patterns("*.so"))
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g", "-o", copy / "native/_core.abi3.so"]
+    flags = [
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+        "-O1",
+        "-g",
+        "-o",
+        copy / "native/_core.abi3.so",
+    ]
     compile_core("cc", flags)
     cxx = subprocess.run(["cc", "-print-file-name=libstdc++.so.6"], capture_output=True, text=True).stdout.strip()
-    python = ["env", f"LD_PRELOAD={runtime} {cxx}", "ASAN_OPTIONS=detect_leaks=0", "UCX_MEM_EVENTS=no", f"PYTHONPATH={tmp_path}:{harness.TESTS}", sys.executable]
+    python = [
+        "env",
+        f"LD_PRELOAD={runtime} {cxx}",
+        "ASAN_OPTIONS=detect_leaks=0",
+        "UCX_MEM_EVENTS=no",
+        f"PYTHONPATH={tmp_path}:{harness.TESTS}",
+        sys.executable,
+    ]
     assert str(copy) in harness.run([*python, "-P", "-c", "from mpicoll.native import core; print(core)"]).ok().out
     selection = ["test_conformance.py", "test_kernels.py", "test_host.py", "-k", "not thousand and not torch"]
     suite(tmp_path, 2, *selection, launcher=[*harness.mpiexec(2), *python])
-    suite(tmp_path, 3, "test_conformance.py", "--algorithms=auto,tree,hierarchical", launcher=[*harness.mpiexec(3), *python], env=fake_nodes(2))
+    suite(
+        tmp_path,
+        3,
+        "test_conformance.py",
+        "--algorithms=auto,tree,hierarchical",
+        launcher=[*harness.mpiexec(3), *python],
+        env=fake_nodes(2),
+    )
 
 
 def compile_core(compiler, flags):
-    shared = ["-std=c11", "-shared", "-fPIC", "-D_GNU_SOURCE", "-DPy_LIMITED_API=0x030B0000", "-ffp-contract=off", "-fno-strict-aliasing"]
+    shared = [
+        "-std=c11",
+        "-shared",
+        "-fPIC",
+        "-D_GNU_SOURCE",
+        "-DPy_LIMITED_API=0x030B0000",
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+    ]
     sources = sorted((harness.ROOT / "mpicoll/native").glob("*.c"))
-    harness.run([compiler, *shared, f"-I{sysconfig.get_paths()['include']}", *flags, *sources, "-lm"], deadline=400).ok()
+    harness.run(
+        [compiler, *shared, f"-I{sysconfig.get_paths()['include']}", *flags, *sources, "-lm"], deadline=400
+    ).ok()
 
 
 def test_the_core_cross_compiles_for_aarch64(tmp_path):

@@ -42,16 +42,25 @@ def test_missing_and_cut_off_records_still_give_a_report(tmp_path):
 def test_records_of_format_1_still_open(tmp_path):
     shutil.unpack_archive(harness.TESTS / "data/records-format-1.tar.gz", tmp_path)
     verdict = cli("report", tmp_path, "--json").json()["verdict"]
-    assert (verdict["cause"], verdict["ranks"]) == ("mismatch", [2]) and "different lines since call 12" in verdict["text"]
+    assert (verdict["cause"], verdict["ranks"]) == ("mismatch", [2]) and "different lines since call 12" in verdict[
+        "text"
+    ]
 
 
 def test_messages_stay_short_on_a_thousand_ranks():
-    claims = [agreement.Claim(Call("all_reduce", "float32", (rank if rank % 7 == 3 else 1,), "sum")) for rank in range(1000)]
+    claims = [
+        agreement.Claim(Call("all_reduce", "float32", (rank if rank % 7 == 3 else 1,), "sum")) for rank in range(1000)
+    ]
     with pytest.raises(MismatchError) as caught:
         agreement.reconcile(claims, "call 1")
-    statuses = {rank: None if 64 <= rank < 128 else stalls.Status(5 - (rank % 100 == 9), stack=("a.py:1 in f",)) for rank in range(1000)}
+    statuses = {
+        rank: None if 64 <= rank < 128 else stalls.Status(5 - (rank % 100 == 9), stack=("a.py:1 in f",))
+        for rank in range(1000)
+    }
     stall = stalls.explain("barrier()", 60, stalls.find_culprits(statuses, range(1000), 1000, 5), [])
-    assert "ranks 64-127: is unreachable" in stall and all(len(text.splitlines()) < 8 and len(text) < 900 for text in (stall, str(caught.value)))
+    assert "ranks 64-127: is unreachable" in stall and all(
+        len(text.splitlines()) < 8 and len(text) < 900 for text in (stall, str(caught.value))
+    )
 
 
 def test_hidden_communication_and_exported_figures(tmp_path):
@@ -64,7 +73,10 @@ def test_hidden_communication_and_exported_figures(tmp_path):
     harness.program(2, tmp_path / "p.py", env={"MPICOLL_PROMETHEUS_DIR": tmp_path / "metrics"}).ok()
     assert cli("report", tmp_path / "run", "--json").json()["hidden_fraction"] == 1
     (path,) = tmp_path.glob("metrics/*-1.prom")
-    assert '# TYPE mpicoll_bytes_total counter\nmpicoll_bytes_total{run="' in path.read_text() and 'rank="1"} 24000.0\n' in path.read_text()
+    assert (
+        '# TYPE mpicoll_bytes_total counter\nmpicoll_bytes_total{run="' in path.read_text()
+        and 'rank="1"} 24000.0\n' in path.read_text()
+    )
 
 
 USERS_TESTS = """
@@ -90,12 +102,20 @@ def test_goes_on(comm):
 
 def test_the_plugin_merges_reports_and_goes_on(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
-    outcome = harness.run([*harness.mpiexec(3), sys.executable, "-m", "pytest", "-q", "--mpicoll-timeout=600"], cwd=tmp_path, deadline=60)
+    outcome = harness.run(
+        [*harness.mpiexec(3), sys.executable, "-m", "pytest", "-q", "--mpicoll-timeout=600"], cwd=tmp_path, deadline=60
+    )
     assert outcome.status != 0 and outcome.out.count("1 passed") == 1, outcome.out
-    assert all(words in outcome.out for words in ("traceback is from rank 2", "only here", "traceback is from rank 1", "no input file"))
+    assert all(
+        words in outcome.out
+        for words in ("traceback is from rank 2", "only here", "traceback is from rank 1", "no input file")
+    )
 
 
 def test_the_plugin_does_nothing_unless_asked(tmp_path):
-    text = "import sys, pytest\n@pytest.fixture\ndef comm(): return 1\ndef test(comm): assert 'mpi4py.MPI' not in sys.modules"
+    text = (
+        "import sys, pytest\n@pytest.fixture\ndef comm(): return 1\n"
+        "def test(comm): assert 'mpi4py.MPI' not in sys.modules"
+    )
     (tmp_path / "test_user.py").write_text(text)
     assert "1 passed" in harness.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path).ok().out

@@ -40,8 +40,12 @@ def launcher(request, tmp_path):
 
 @pytest.mark.parametrize(("incident", "cause", "words"), INCIDENTS, ids=[row[0] for row in INCIDENTS])
 def test_an_incident_is_explained(tmp_path, launcher, incident, cause, words):
-    outcome = program(3, "incident.py", incident, 2, launcher=launcher, env={"MPICOLL_RUN_DIR": tmp_path / "run"}, deadline=25)
-    assert (outcome.status == 0) == (incident in ("straggler", "healthy")) and re.search(words, outcome.err), outcome.err
+    outcome = program(
+        3, "incident.py", incident, 2, launcher=launcher, env={"MPICOLL_RUN_DIR": tmp_path / "run"}, deadline=25
+    )
+    assert (outcome.status == 0) == (incident in ("straggler", "healthy")) and re.search(words, outcome.err), (
+        outcome.err
+    )
     verdict = cli("report", tmp_path / "run", "--json").json()["verdict"]
     assert re.fullmatch(cause, verdict["cause"]) and verdict["ranks"] == [2] * (incident != "healthy"), verdict
 
@@ -65,21 +69,30 @@ def test_a_cut_link_is_named(tmp_path, mpi):
 
 
 def caught(outcome):
-    return {int(rank): (float(seconds), text) for rank, seconds, text in re.findall(r"^(\d) ([\d.]+) (.*)$", outcome.out, re.M)}
+    return {
+        int(rank): (float(seconds), text)
+        for rank, seconds, text in re.findall(r"^(\d) ([\d.]+) (.*)$", outcome.out, re.M)
+    }
 
 
 @pytest.mark.parametrize("mode", ["blocking", "async"])
-@pytest.mark.parametrize(("incident", "words"), [("exit", "has exited"), ("close", "has closed"), ("SIGKILL", "has died")])
+@pytest.mark.parametrize(
+    ("incident", "words"), [("exit", "has exited"), ("close", "has closed"), ("SIGKILL", "has died")]
+)
 def test_the_others_lose_a_rank_long_before_the_deadline(incident, words, mode):
     outcome = program(3, "incident.py", incident, 600, "catch", mode, launcher=harness.shielded(3), deadline=60)
     errors = caught(outcome)
-    assert sorted(errors) == [0, 1] and all("RankLostError" in text and f"rank 2 {words}" in text for _, text in errors.values()), outcome
+    assert sorted(errors) == [0, 1] and all(
+        "RankLostError" in text and f"rank 2 {words}" in text for _, text in errors.values()
+    ), outcome
     assert outcome.out.count("later: the communicator was broken") == 2 and outcome.status != 0
 
 
 def test_a_timeout_reaches_every_rank_that_waits():
     errors = caught(program(4, "incident.py", "busy", 1.5, "catch", env=fake_nodes(2), deadline=25))
-    assert sorted(errors) == [0, 1, 2] and all("CollectiveTimeout" in text and "for rank 3" in text for _, text in errors.values())
+    assert sorted(errors) == [0, 1, 2] and all(
+        "CollectiveTimeout" in text and "for rank 3" in text for _, text in errors.values()
+    )
 
 
 def test_a_late_rank_is_named_in_one_warning():
@@ -93,7 +106,9 @@ def test_the_excepthook_can_be_declined():
 
 
 def script(tmp_path, ranks, text, **options):
-    (tmp_path / "script.py").write_text("import os, signal, sys, threading, time\nimport numpy as np\nimport mpicoll\n" + text)
+    (tmp_path / "script.py").write_text(
+        "import os, signal, sys, threading, time\nimport numpy as np\nimport mpicoll\n" + text
+    )
     return program(ranks, tmp_path / "script.py", **options)
 
 
@@ -117,7 +132,10 @@ except KeyboardInterrupt:
 
 
 def test_a_deliberate_exit_status_and_an_explicit_finalize_are_kept(tmp_path):
-    text = "from mpi4py import MPI\ncomm = mpicoll.init()\ncomm.barrier(async_op=True)\ncomm.rank and MPI.Finalize()\nsys.exit(3)"
+    text = (
+        "from mpi4py import MPI\ncomm = mpicoll.init()\ncomm.barrier(async_op=True)\n"
+        "comm.rank and MPI.Finalize()\nsys.exit(3)"
+    )
     outcome = script(tmp_path, 2, text)
     assert (outcome.status, outcome.err) == (3, "")
 
@@ -159,14 +177,17 @@ def test_shared_memory_is_private_and_leaves_nothing(tmp_path):
 comm = mpicoll.init()
 x = comm.empty(1 << 20)
 links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-print([oct(os.stat(link).st_mode)[-3:] for link in links if os.path.exists(link) and "memfd:mpicoll" in os.readlink(link)], flush=True)
+ours = [link for link in links if os.path.exists(link) and "memfd:mpicoll" in os.readlink(link)]
+print([oct(os.stat(link).st_mode)[-3:] for link in ours], flush=True)
 comm.barrier()
 os.kill(os.getpid(), signal.SIGKILL)
 """
     assert "['600']" in script(tmp_path, 2, text).out and not list(Path("/dev/shm").glob("mpicoll*"))
 
 
-@pytest.mark.parametrize(("pid_spaces", "shm_size", "shares"), [(False, "64m", True), (True, "64m", False), (True, "2g", True)])
+@pytest.mark.parametrize(
+    ("pid_spaces", "shm_size", "shares"), [(False, "64m", True), (True, "64m", False), (True, "2g", True)]
+)
 def test_a_small_dev_shm_and_hidden_peers_are_only_slower(tmp_path, pid_spaces, shm_size, shares):
     """In PID namespaces of their own, ranks can neither read nor open anything of each other's."""
     harness.need(hosts.available(), "root and namespaces")
@@ -179,13 +200,20 @@ assert not [name for name in os.listdir("/dev/shm") if "mpicoll" in name]
 """
     with hosts.Hosts(1, tmp_path) as one:
         one.shell("n1", f"mount -o remount,size={shm_size} /dev/shm")
-        launcher = [*one.on("n1"), *harness.mpiexec(2), *["unshare", "--pid", "--fork", "--mount-proc"] * pid_spaces, sys.executable]
+        launcher = [
+            *one.on("n1"),
+            *harness.mpiexec(2),
+            *["unshare", "--pid", "--fork", "--mount-proc"] * pid_spaces,
+            sys.executable,
+        ]
         script(tmp_path, 2, text, launcher=launcher, env=hosts.ENVIRONMENT | {"MPIR_CVAR_CH4_CMA_ENABLE": 0}).ok()
 
 
 @pytest.mark.parametrize("name", ["SIGUSR2", "SIGTERM"])
 def test_a_signal_writes_the_records(tmp_path, name):
-    text = f"comm = mpicoll.init()\ncomm.all_reduce(np.full(4, 0x5A5A5A5A5A5A5A5A))\nos.kill(os.getpid(), signal.{name})"
+    text = (
+        f"comm = mpicoll.init()\ncomm.all_reduce(np.full(4, 0x5A5A5A5A5A5A5A5A))\nos.kill(os.getpid(), signal.{name})"
+    )
     outcome = script(tmp_path, 1, text, env={"TMPDIR": tmp_path})
     (path,) = tmp_path.glob("mpicoll-*/rank-0.mpicoll")
     assert (outcome.status == 0) == (name == "SIGUSR2") and b"ZZZZZZZZ" not in path.read_bytes()
@@ -193,7 +221,10 @@ def test_a_signal_writes_the_records(tmp_path, name):
 
 
 def test_a_hung_job_that_is_killed_from_outside_is_explained(tmp_path):
-    job = harness.start([*harness.mpiexec(3), sys.executable, harness.TESTS / "programs/incident.py", "deadlock", 600], {"MPICOLL_RUN_DIR": tmp_path})
+    job = harness.start(
+        [*harness.mpiexec(3), sys.executable, harness.TESTS / "programs/incident.py", "deadlock", 600],
+        {"MPICOLL_RUN_DIR": tmp_path},
+    )
     until = time.monotonic() + 30
     while time.monotonic() < until and "A deadlock" not in cli("report", tmp_path).out:
         time.sleep(0.5)

@@ -22,16 +22,35 @@ def standin():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_through_the_standin(tmp_path, standin, ranks):
     algorithms = "auto,ring,tree" if ranks == 2 else "auto"
-    suite(tmp_path, ranks, "test_streams.py", *SUITES, "--arrays=stand-in", f"--algorithms={algorithms}", "-k", "not matches_torch")
+    suite(
+        tmp_path,
+        ranks,
+        "test_streams.py",
+        *SUITES,
+        "--arrays=stand-in",
+        f"--algorithms={algorithms}",
+        "-k",
+        "not matches_torch",
+    )
 
 
 def test_staged_through_the_host(tmp_path, standin):
-    suite(tmp_path, 3, "test_conformance.py", "--arrays=stand-in", env={"MPICOLL_GPU_TRANSPORT": "host", "STANDIN_GPUS": 1})
+    suite(
+        tmp_path,
+        3,
+        "test_conformance.py",
+        "--arrays=stand-in",
+        env={"MPICOLL_GPU_TRANSPORT": "host", "STANDIN_GPUS": 1},
+    )
 
 
 @pytest.mark.gpu
 def test_on_real_gpus(tmp_path):
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout if shutil.which("nvidia-smi") else ""
+    listing = (
+        subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        if shutil.which("nvidia-smi")
+        else ""
+    )
     if not (gpus := listing.count("GPU ")):
         pytest.skip("there is no GPU")
     suite(tmp_path, min(gpus, 3), *SUITES, "--arrays=gpu", "--algorithms=auto,ring,tree")
@@ -44,7 +63,9 @@ def on_standin(ranks, *arguments, **options):
     return harness.run([*harness.mpiexec(ranks), sys.executable, "-c", code, *arguments], **options)
 
 
-@pytest.mark.parametrize(("ranks", "flags"), [(2, ["grad-sync"]), (3, ["zero", "--stage", 3]), (2, ["zero", "--compress", "bfloat16"])])
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(2, ["grad-sync"]), (3, ["zero", "--stage", 3]), (2, ["zero", "--compress", "bfloat16"])]
+)
 def test_a_training_run_matches_the_hosts(standin, ranks, flags):
     flags = ["run", *flags, "--steps", 15, "--hidden", 32, "--json"]
     on_gpu = on_standin(ranks, *flags, env=fake_nodes(2) if "--compress" in flags else None)
@@ -59,7 +80,9 @@ def test_bench_and_check_take_gpus(standin):
 
 
 def test_asking_for_a_gpu_where_there_is_none():
-    harness.cli("run", "-n", 2, "grad-sync", "--device", "gpu", env={"CUDA_VISIBLE_DEVICES": ""}).refused("a GPU was asked for")
+    harness.cli("run", "-n", 2, "grad-sync", "--device", "gpu", env={"CUDA_VISIBLE_DEVICES": ""}).refused(
+        "a GPU was asked for"
+    )
 
 
 @pytest.mark.parametrize(

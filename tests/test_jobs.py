@@ -55,7 +55,11 @@ def test_fashion_mnist(tmp_path):
 
 def test_the_default_text_is_learned_with_a_bar_on_a_terminal():
     ours, theirs = pty.openpty()
-    job = harness.start([harness.BIN / "mpicoll", "run", "-n", 2, "grad-sync", "--steps", 200, "--json"], {"TERM": "xterm"}, stderr=theirs)
+    job = harness.start(
+        [harness.BIN / "mpicoll", "run", "-n", 2, "grad-sync", "--steps", 200, "--json"],
+        {"TERM": "xterm"},
+        stderr=theirs,
+    )
     os.close(theirs)
     shown = b""
     with suppress(OSError):
@@ -64,13 +68,23 @@ def test_the_default_text_is_learned_with_a_bar_on_a_terminal():
     assert json.loads(harness.finish(job).out)["accuracy"] > 0.4 and "━" in shown.decode(errors="replace")
 
 
-LABELS = {"from 7": CLASSES + 7, "column": CLASSES[:, None] * 1.0, "one-hot": np.eye(3)[CLASSES], "words": np.array(["ant", "bee", "cat"])[CLASSES]}
+LABELS = {
+    "from 7": CLASSES + 7,
+    "column": CLASSES[:, None] * 1.0,
+    "one-hot": np.eye(3)[CLASSES],
+    "words": np.array(["ant", "bee", "cat"])[CLASSES],
+}
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".npz"])
-@pytest.mark.parametrize(("labels", "names"), zip(LABELS, [("x", "y"), ("X", "Y"), ("images", "labels"), ("train_images", "train_labels")]))
+@pytest.mark.parametrize(
+    ("labels", "names"), zip(LABELS, [("x", "y"), ("X", "Y"), ("images", "labels"), ("train_images", "train_labels")])
+)
 def test_every_form_of_a_file_reads_the_same(tmp_path, suffix, labels, names):
-    plain, other = data.load(save(tmp_path / "a.npz", x=FEATURES, y=CLASSES)), data.load(save(tmp_path / f"b{suffix}", **dict(zip(names, (FEATURES.astype(">f8"), LABELS[labels])))))
+    plain, other = (
+        data.load(save(tmp_path / "a.npz", x=FEATURES, y=CLASSES)),
+        data.load(save(tmp_path / f"b{suffix}", **dict(zip(names, (FEATURES.astype(">f8"), LABELS[labels]))))),
+    )
     np.testing.assert_equal(other.train.read(np.arange(540)), plain.train.read(np.arange(540)))
     assert (other.classes, other.test.length) == (3, 60)
 
@@ -79,7 +93,9 @@ def test_a_file_larger_than_memory(tmp_path):
     with h5py.File(tmp_path / "huge.h5", "w") as file:  # unwritten chunks take no disk
         file.create_dataset("x", (4_000_000, 128, 128), "f4", chunks=(1, 128, 128))[:50] = 1
         file["y"] = np.arange(4_000_000, dtype=np.uint8) % 2
-    result = cli("run", "-n", 2, "grad-sync", "--data", tmp_path / "huge.h5", "--steps", 3, "--hidden", 4, "--json").json()
+    result = cli(
+        "run", "-n", 2, "grad-sync", "--data", tmp_path / "huge.h5", "--steps", 3, "--hidden", 4, "--json"
+    ).json()
     assert max(result["peak_memory_bytes"]) < 1 << 30
 
 
@@ -97,7 +113,10 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
         ({"x": FEATURES, "y": CLASSES[1:]}, "600 samples, but there are 599 labels"),
         ({"x": FEATURES, "y": CLASSES / 2}, "must hold classes"),
         ({"x": FEATURES, "y": CLASSES * 0}, "1 distinct labels"),
-        ({"x": np.where(np.arange(600)[:, None, None] == 17, np.nan, FEATURES), "y": CLASSES}, "NaN or infinity in sample 17"),
+        (
+            {"x": np.where(np.arange(600)[:, None, None] == 17, np.nan, FEATURES), "y": CLASSES},
+            "NaN or infinity in sample 17",
+        ),
         ({"x_train": FEATURES, "y_train": CLASSES, "x_test": FEATURES[:, 0], "y_test": CLASSES}, "has 3 features"),
         ({"x_train": FEATURES, "y_train": CLASSES, "x_test": FEATURES}, "x_test has no labels"),
     ],
@@ -123,7 +142,18 @@ def test_reproducible_runs_have_the_same_bits_across_a_resume(tmp_path, blobs):
     flags = ["zero", *blobs, "--reproducible", "--micro-batches", 6, "--clip", 0.1]
     alone = cli("run", *flags, "--stage", 0, "--steps", 20, "--save", tmp_path / "alone.h5").json()
     for index, (ranks, stage) in enumerate([(3, 2), (2, 3), (5, 1), (4, 0)]):
-        more = ["--stage", stage, "--steps", 5 * index + 5, "--bucket-bytes", 10 ** (index + 2), "--checkpoint", tmp_path / "c", "--save", tmp_path / "spread.h5"]
+        more = [
+            "--stage",
+            stage,
+            "--steps",
+            5 * index + 5,
+            "--bucket-bytes",
+            10 ** (index + 2),
+            "--checkpoint",
+            tmp_path / "c",
+            "--save",
+            tmp_path / "spread.h5",
+        ]
         result = cli("run", "-n", ranks, *flags, *more).json()
         assert result["start_step"] == 5 * index and len(result["peak_memory_bytes"]) == ranks
     assert same_bits(tmp_path / "alone.h5", tmp_path / "spread.h5") and result["loss"] == alone["loss"]
@@ -131,8 +161,19 @@ def test_reproducible_runs_have_the_same_bits_across_a_resume(tmp_path, blobs):
 
 def test_fifty_kills_lose_nothing(tmp_path, blobs):
     """Every step is saved, so most kills fall in a save. Each restart must get at least one step further."""
-    flags, folder, generator = ["run", "-n", 2, "zero", *blobs, "--checkpoint-every", 1], tmp_path / "c", random.Random(0)
-    private_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-"] * hosts.available()
+    flags, folder, generator = (
+        ["run", "-n", 2, "zero", *blobs, "--checkpoint-every", 1],
+        tmp_path / "c",
+        random.Random(0),
+    )
+    private_shm = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs tmpfs /dev/shm && exec "$@"',
+        "-",
+    ] * hosts.available()
 
     def newest():
         return max((int(path.name.rpartition("-")[2]) for path in folder.glob("checkpoint-*")), default=0)
@@ -150,22 +191,56 @@ def test_fifty_kills_lose_nothing(tmp_path, blobs):
         assert "damaged" not in errors and (f"step-{before}\n" in errors or not before)
         during_a_save += any(folder.glob(".mpicoll-draft-*"))
     steps = newest() + 3
-    assert cli(*flags, "--steps", steps, "--checkpoint", folder, "--save", tmp_path / "killed.h5").json()["start_step"] == steps - 3
+    assert (
+        cli(*flags, "--steps", steps, "--checkpoint", folder, "--save", tmp_path / "killed.h5").json()["start_step"]
+        == steps - 3
+    )
     cli(*flags, "--steps", steps, "--save", tmp_path / "unbroken.h5").ok()
-    assert same_bits(tmp_path / "killed.h5", tmp_path / "unbroken.h5") and during_a_save >= 10 and not any(folder.glob(".mpicoll-draft-*"))
+    assert (
+        same_bits(tmp_path / "killed.h5", tmp_path / "unbroken.h5")
+        and during_a_save >= 10
+        and not any(folder.glob(".mpicoll-draft-*"))
+    )
 
 
 def test_a_full_disk_leaves_the_old_checkpoints_whole(tmp_path, blobs):
     harness.need(hosts.available(), "root and namespaces")
     with hosts.Hosts(1, tmp_path) as one:
         one.shell("n1", "mkdir disk && mount -t tmpfs -o size=120k tmpfs disk")
-        command = [*one.on("n1"), harness.BIN / "mpicoll", "run", "-n", 2, "zero", *blobs, "--checkpoint", "disk", "--checkpoint-every", 1]
+        command = [
+            *one.on("n1"),
+            harness.BIN / "mpicoll",
+            "run",
+            "-n",
+            2,
+            "zero",
+            *blobs,
+            "--checkpoint",
+            "disk",
+            "--checkpoint-every",
+            1,
+        ]
         harness.run([*command, "--steps", 5]).refused("No space left", "earlier ones are untouched")
-        assert harness.run([*command, "--steps", 1]).json()["start_step"] >= 1 and "draft" not in one.shell("n1", "ls -a disk")
+        assert harness.run([*command, "--steps", 1]).json()["start_step"] >= 1 and "draft" not in one.shell(
+            "n1", "ls -a disk"
+        )
 
 
 def test_a_signal_outside_slurm_saves_and_says_try_again(tmp_path, blobs):
-    job = harness.start([harness.BIN / "mpicoll", "run", "zero", *blobs, "--steps", 10**7, "--checkpoint", tmp_path / "c", "--checkpoint-every", 10**7])
+    job = harness.start(
+        [
+            harness.BIN / "mpicoll",
+            "run",
+            "zero",
+            *blobs,
+            "--steps",
+            10**7,
+            "--checkpoint",
+            tmp_path / "c",
+            "--checkpoint-every",
+            10**7,
+        ]
+    )
     next(line for line in job.stderr if line.startswith("step 1/"))
     job.send_signal(signal.SIGUSR1)
     assert harness.finish(job).status == 75 and len(list(tmp_path.glob("c/checkpoint-*"))) == 1
@@ -174,8 +249,19 @@ def test_a_signal_outside_slurm_saves_and_says_try_again(tmp_path, blobs):
 def test_a_checkpoint_of_format_1_still_opens(tmp_path):
     """It was written on 2 ranks at stage 2, by `run zero` with these flags and --steps 3."""
     folder = shutil.copytree(harness.TESTS / "data/checkpoint-format-1", tmp_path / "c")
-    flags = ["zero", "--data", save(tmp_path / "blobs.h5", x=FEATURES, y=CLASSES), "--hidden", 4, "--json", "--checkpoint", folder]
-    assert cli("run", "-n", 3, *flags, "--stage", 3, "--steps", 3, "--save", tmp_path / "w.h5").json()["start_step"] == 3
+    flags = [
+        "zero",
+        "--data",
+        save(tmp_path / "blobs.h5", x=FEATURES, y=CLASSES),
+        "--hidden",
+        4,
+        "--json",
+        "--checkpoint",
+        folder,
+    ]
+    assert (
+        cli("run", "-n", 3, *flags, "--stage", 3, "--steps", 3, "--save", tmp_path / "w.h5").json()["start_step"] == 3
+    )
     assert same_bits(tmp_path / "w.h5", folder / "weights.h5")
     cli("run", *flags, "--steps", 6, "--save", tmp_path / "resumed.h5").ok()
     cli("run", *flags[:-2], "--steps", 6, "--save", tmp_path / "unbroken.h5").ok()
@@ -186,7 +272,9 @@ def test_a_checkpoint_of_format_1_still_opens(tmp_path):
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_bench(collective):
-    result = cli("bench", "-n", 3, collective, "-b", 12, "-e", "1M", "-f", 100, "--iters", 3, "--against", "mpi", "--json").json()
+    result = cli(
+        "bench", "-n", 3, collective, "-b", 12, "-e", "1M", "-f", 100, "--iters", 3, "--against", "mpi", "--json"
+    ).json()
     row = result["rows"][-1]
     factor = {"all_reduce": 4 / 3, "broadcast": 1, "reduce": 1}.get(collective, 2 / 3)
     assert (result["wrong"], row["size"]) == (0, 120_000) and row["mpi"]["speedup"] > 0
@@ -194,36 +282,84 @@ def test_bench(collective):
 
 
 def test_bench_sees_wrong_results():
-    code = "import sys, mpicoll.cli; from mpicoll.cli import measure; measure._UFUNCS['sum'] = measure._UFUNCS['max']; sys.exit(mpicoll.cli.main())"
+    code = (
+        "import sys, mpicoll.cli; from mpicoll.cli import measure; "
+        "measure._UFUNCS['sum'] = measure._UFUNCS['max']; sys.exit(mpicoll.cli.main())"
+    )
     outcome = harness.run([*harness.mpiexec(2), sys.executable, "-c", code, "bench", "-e", 64, "--iters", 1, "--json"])
     assert outcome.status == 1 and json.loads(outcome.out)["wrong"] > 0
 
 
 def test_bench_prints_columns_and_a_plot(tmp_path):
     harness.need_module("matplotlib")
-    text = cli("bench", "-n", 2, "-e", "1K", "-d", "half", "-o", "avg", "--shared", "--iters", 2, "--plot", tmp_path / "p.png").ok().out
-    assert "busbw" in text and "# wrong elements: 0" in text and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    text = (
+        cli(
+            "bench",
+            "-n",
+            2,
+            "-e",
+            "1K",
+            "-d",
+            "half",
+            "-o",
+            "avg",
+            "--shared",
+            "--iters",
+            2,
+            "--plot",
+            tmp_path / "p.png",
+        )
+        .ok()
+        .out
+    )
+    assert (
+        "busbw" in text and "# wrong elements: 0" in text and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    )
 
 
 def test_bench_under_real_load(tmp_path, blobs):
     cli("run", "-n", 2, "zero", *blobs, "--steps", 4, env={"MPICOLL_RUN_DIR": tmp_path / "run"}).ok()
     assert cli("bench", "-n", 3, "--replay", tmp_path / "run", "--json").json()["calls"] > 16
-    tensors = {"__metadata__": {}, "w": {"dtype": "BF16", "shape": [30, 40]}, "b": {"dtype": "F32", "shape": [40]}, "ids": {"dtype": "I64", "shape": [9]}}
+    tensors = {
+        "__metadata__": {},
+        "w": {"dtype": "BF16", "shape": [30, 40]},
+        "b": {"dtype": "F32", "shape": [40]},
+        "ids": {"dtype": "I64", "shape": [9]},
+    }
     header = json.dumps(tensors).encode()
     (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    assert cli("bench", "-n", 2, "--like", tmp_path / "m.safetensors", "--iters", 2, "--json").json()["parameters"] == 1240
+    assert (
+        cli("bench", "-n", 2, "--like", tmp_path / "m.safetensors", "--iters", 2, "--json").json()["parameters"] == 1240
+    )
     cli("bench", "-n", 2, "--like", tmp_path / "blobs.h5").refused("not a safetensors file")
 
 
 def test_installed_from_an_sdist_outside_the_checkout(tmp_path):
     """pip builds the wheel from the sdist, so this covers both."""
     harness.need_module("build")
-    source = shutil.copytree(harness.ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info"))
+    source = shutil.copytree(
+        harness.ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info")
+    )
     harness.run([sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, source]).ok()
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site"]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        tmp_path / "site",
+    ]
     harness.run([*install, *tmp_path.glob("*.tar.gz")], deadline=400).ok()
-    command, outside = [sys.executable, "-m", "mpicoll"], {"env": {"PYTHONPATH": tmp_path / "site", "MPICOLL_RUN_DIR": "run"}, "cwd": tmp_path}
+    command, outside = (
+        [sys.executable, "-m", "mpicoll"],
+        {"env": {"PYTHONPATH": tmp_path / "site", "MPICOLL_RUN_DIR": "run"}, "cwd": tmp_path},
+    )
     assert harness.run([*command, "run", "-n", 2, "grad-sync", "--steps", 2, "--json"], **outside).json()["steps"] == 2
     assert str(tmp_path / "site/mpicoll/jobs") in harness.run([*command, "report", "run"], **outside).ok().out
     script = harness.run([*command, "slurm", "zero", "--site", "cpu"], **outside).ok().out
-    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0 and not list(tmp_path.rglob("site/**/*nccl.so*"))
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0 and not list(
+        tmp_path.rglob("site/**/*nccl.so*")
+    )

@@ -36,7 +36,10 @@ def cluster(running_cluster):
 @pytest.fixture(scope="module")
 def unbroken(running_cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    assert running_cluster.submit(folder, "zero", *TWO_BY_ONE, "--", *TRAINING, "--save", "weights.h5").end() == "COMPLETED"
+    assert (
+        running_cluster.submit(folder, "zero", *TWO_BY_ONE, "--", *TRAINING, "--save", "weights.h5").end()
+        == "COMPLETED"
+    )
     return folder / "weights.h5"
 
 
@@ -44,9 +47,14 @@ def unbroken(running_cluster, tmp_path_factory):
 @pytest.mark.parametrize("template", ["grad-sync", "zero"])
 def test_a_template_runs_across_nodes(cluster, tmp_path, template, mpi, plugin):
     before = cluster.sent_bytes()
-    job = cluster.submit(tmp_path, template, "--nodes", 2, "--ntasks-per-node", 2, "--time", 10, "--", "--steps", 20, "--json", mpi=mpi)
+    job = cluster.submit(
+        tmp_path, template, "--nodes", 2, "--ntasks-per-node", 2, "--time", 10, "--", "--steps", 20, "--json", mpi=mpi
+    )
     assert job.end() == "COMPLETED", job.log
-    assert '"ranks": 4' in job.log and f"--mpi={plugin}" in cluster.run("scontrol", "write", "batch_script", job.number, "-").out
+    assert (
+        '"ranks": 4' in job.log
+        and f"--mpi={plugin}" in cluster.run("scontrol", "write", "batch_script", job.number, "-").out
+    )
     assert all(now - then > 20 << 20 for now, then in zip(cluster.sent_bytes(), before))
     assert harness.cli("report", job.run_dir, "--json").json()["ranks"] == 4
 
@@ -59,19 +67,26 @@ def test_the_check_template(cluster, tmp_path):
 def test_awkward_text_reaches_the_program_as_typed(cluster, tmp_path):
     folder = tmp_path / "it's $HOME `id`"
     folder.mkdir()
-    (program := folder / "my $(prog).py").write_text("import json, os, sys\nprint(json.dumps([*sys.argv[1:], os.environ['NOTE'], os.environ['WRAPPED']]))")
+    (program := folder / "my $(prog).py").write_text(
+        "import json, os, sys\nprint(json.dumps([*sys.argv[1:], os.environ['NOTE'], os.environ['WRAPPED']]))"
+    )
     words = ["a b", "$(touch bad)", "x\n#SBATCH --nodes=9\ntouch bad", "'\"\\", ""]
     flags = ["--env", f"NOTE={words[2]}", "--wrapper", "env 'WRAPPED=a $b'", "--sbatch", "--comment=it's #1; $(x)"]
     job = cluster.submit(folder, "script", program, *flags, "--", *words)
     assert job.end() == "COMPLETED" and json.loads(job.log) == [*words, words[2], "a $b"]
-    assert "Comment=it's #1; $(x)" in cluster.run("scontrol", "show", "job", job.number).out and not (folder / "bad").exists()
+    assert (
+        "Comment=it's #1; $(x)" in cluster.run("scontrol", "show", "job", job.number).out
+        and not (folder / "bad").exists()
+    )
 
 
 @pytest.mark.parametrize("style", ["gpus-per-node", "gres", "gpus-per-task"])
 def test_each_rank_picks_a_gpu_of_its_own(cluster, tmp_path, style):
     harness.need_module("cupy")
     (tmp_path / "site.toml").write_text(f'gpu_style = "{style}"\ngpus_per_node = 2\n')
-    job = cluster.submit(tmp_path, "script", harness.TESTS / "programs/picked_gpu.py", "--nodes", 2, "--site", "site.toml")
+    job = cluster.submit(
+        tmp_path, "script", harness.TESTS / "programs/picked_gpu.py", "--nodes", 2, "--site", "site.toml"
+    )
     assert job.end() == "COMPLETED" and "[('n1', '0'), ('n1', '1'), ('n2', '0'), ('n2', '1')]" in job.log, job.log
     for template in ("grad-sync", "zero", "torch-lm"):
         cluster.submit(tmp_path, template, "--nodes", 2, "--site", "site.toml", "--sbatch", "--hold")
@@ -79,7 +94,9 @@ def test_each_rank_picks_a_gpu_of_its_own(cluster, tmp_path, style):
 
 @pytest.mark.parametrize("how", ["USR1 to all", "TERM to one", "preempted"])
 def test_an_interrupted_job_resumes_to_the_same_bits(cluster, unbroken, tmp_path, how):
-    job = cluster.submit(tmp_path, "zero", *TWO_BY_ONE, "--", *TRAINING, "--checkpoint-every", 10**6, "--save", "weights.h5")
+    job = cluster.submit(
+        tmp_path, "zero", *TWO_BY_ONE, "--", *TRAINING, "--checkpoint-every", 10**6, "--save", "weights.h5"
+    )
     job.wait_for_log("step 1/")
     if how == "USR1 to all":
         cluster.run("scancel", "--signal=USR1", job.number).ok()
@@ -89,11 +106,15 @@ def test_an_interrupted_job_resumes_to_the_same_bits(cluster, unbroken, tmp_path
         cluster.run("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true").ok()
     job.release()
     assert job.end() == "COMPLETED" and job.field("Restarts") == "1", job.log
-    assert "stopping after step" in job.log and "resumed from" in job.log and same_bits(tmp_path / "weights.h5", unbroken)
+    assert (
+        "stopping after step" in job.log and "resumed from" in job.log and same_bits(tmp_path / "weights.h5", unbroken)
+    )
 
 
 def test_a_job_resumes_after_a_node_fails(cluster, unbroken, tmp_path):
-    job = cluster.submit(tmp_path, "zero", *TWO_BY_ONE, "--", *TRAINING, "--checkpoint-every", 200, "--save", "weights.h5")
+    job = cluster.submit(
+        tmp_path, "zero", *TWO_BY_ONE, "--", *TRAINING, "--checkpoint-every", 200, "--save", "weights.h5"
+    )
     job.wait_for_log("step 250/")
     lost = job.rank_pids()[1]
     os.kill(lost, signal.SIGSTOP)  # so that it cannot save on the way down
@@ -103,12 +124,18 @@ def test_a_job_resumes_after_a_node_fails(cluster, unbroken, tmp_path):
         cluster.shell(name, "rm -f /dev/shm/*")  # as a reboot would
     cluster.run("scontrol", "update", "nodename=n2", "state=resume").ok()
     job.release()
-    assert job.end() == "COMPLETED" and "resumed from" in job.log and same_bits(tmp_path / "weights.h5", unbroken), job.log
+    assert job.end() == "COMPLETED" and "resumed from" in job.log and same_bits(tmp_path / "weights.h5", unbroken), (
+        job.log
+    )
 
 
-@pytest.mark.parametrize(("how", "state"), [("out of requeues", "FAILED"), ("cancelled", "CANCELLED"), ("killed", "FAILED")])
+@pytest.mark.parametrize(
+    ("how", "state"), [("out of requeues", "FAILED"), ("cancelled", "CANCELLED"), ("killed", "FAILED")]
+)
 def test_what_must_not_requeue(cluster, tmp_path, how, state):
-    job = cluster.submit(tmp_path, "zero", *TWO_BY_ONE, "--max-requeues", int(how != "out of requeues"), "--", "--steps", 10**6)
+    job = cluster.submit(
+        tmp_path, "zero", *TWO_BY_ONE, "--max-requeues", int(how != "out of requeues"), "--", "--steps", 10**6
+    )
     job.wait_for_log("step 1/")
     if how == "killed":
         os.kill(job.rank_pids()[1], signal.SIGKILL)
@@ -120,10 +147,18 @@ def test_what_must_not_requeue(cluster, tmp_path, how, state):
 
 
 @pytest.mark.parametrize(
-    ("mpi", "wrong", "right"), [("MPICH", "none", "pmi2"), ("MPICH", "pmix", "pmi2"), ("Open MPI", "none", "pmix"), ("Open MPI", "pmi2", "pmix")]
+    ("mpi", "wrong", "right"),
+    [("MPICH", "none", "pmi2"), ("MPICH", "pmix", "pmi2"), ("Open MPI", "none", "pmix"), ("Open MPI", "pmi2", "pmix")],
 )
 def test_the_wrong_mpi_flag_names_the_right_one(cluster, mpi, wrong, right):
-    outcome = cluster.run("srun", f"--mpi={wrong}", "--nodes=2", hosts.environment_of(mpi) / "bin/python", "-c", "import mpicoll; mpicoll.init()")
+    outcome = cluster.run(
+        "srun",
+        f"--mpi={wrong}",
+        "--nodes=2",
+        hosts.environment_of(mpi) / "bin/python",
+        "-c",
+        "import mpicoll; mpicoll.init()",
+    )
     assert outcome.status != 0 and "LaunchError" in outcome.err and f"srun --mpi={right}" in outcome.err, outcome.err
 
 
@@ -144,4 +179,6 @@ def test_check_names_a_slow_link_and_passes_equal_ones(tmp_path):
         assert check()["failed_hosts"] == ["n3"]
         four.limit(200)
         result = check("--baseline", Path("baseline.json"), "--min-bandwidth", "500Mb/s")
-        assert result["failed_hosts"] == four.names and all(words in str(result["reasons"]) for words in ("the baseline had", "the target is 500 Mb/s"))
+        assert result["failed_hosts"] == four.names and all(
+            words in str(result["reasons"]) for words in ("the baseline had", "the target is 500 Mb/s")
+        )

@@ -26,7 +26,10 @@ NCCL_TOPO_FILE = "$SCRATCH/topology.xml"
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("\n'\"$`\\ #")))
 def test_any_word_stays_one_word(word):
     quoted = script.quote(word)
-    assert "\n" not in quoted and subprocess.run(["bash", "-c", f"printf %s {quoted}"], capture_output=True).stdout == word.encode()
+    assert (
+        "\n" not in quoted
+        and subprocess.run(["bash", "-c", f"printf %s {quoted}"], capture_output=True).stdout == word.encode()
+    )
 
 
 @pytest.mark.parametrize("site", ["cpu", "infiniband-gpu", "container"])
@@ -42,7 +45,12 @@ def test_the_shipped_profiles_give_valid_scripts(site, job):
 def test_a_profile_reads_the_same_from_windows(tmp_path, encoding):
     (tmp_path / "site.toml").write_bytes(PROFILE.replace("\n", "\r\n").encode(encoding))
     lines = cli("slurm", "zero", "--account", "chem", env={"MPICOLL_SITE": tmp_path / "site.toml"}).ok().out.split("\n")
-    wanted = ["#SBATCH --account=chem", "#SBATCH --gres=gpu:4", "module load cuda/12", 'export NCCL_TOPO_FILE="$SCRATCH/topology.xml"']
+    wanted = [
+        "#SBATCH --account=chem",
+        "#SBATCH --gres=gpu:4",
+        "module load cuda/12",
+        'export NCCL_TOPO_FILE="$SCRATCH/topology.xml"',
+    ]
     assert {*wanted, "export MPICOLL_SHARP=1", "#SBATCH --ntasks-per-node=4"} <= set(lines)
 
 
@@ -88,7 +96,11 @@ def test_links_are_tested_in_few_rounds_of_true_pairs(nodes):
 
 def test_a_slow_node_and_changed_data_are_named():
     healthy = {"ranks": 2, "node_rate": 9e9, "link_rate": 1e9, "latency": 1e-5, "links": [{"intact": True}]}
-    nodes = [healthy | {"host": "a"}, healthy | {"host": "b", "node_rate": 1e9}, healthy | {"host": "c", "links": [{"intact": False}]}]
+    nodes = [
+        healthy | {"host": "a"},
+        healthy | {"host": "b", "node_rate": 1e9},
+        healthy | {"host": "c", "links": [{"intact": False}]},
+    ]
     assert [host for host, _ in check.judge(nodes, {})] == ["b", "c"]
 
 

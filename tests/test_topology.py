@@ -73,18 +73,31 @@ def test_info_draws_this_machine():
     ranks = len(os.sched_getaffinity(0)) + 1
     harness.need(ranks <= 9, "a machine with few cores")
     text = cli("info", "-n", ranks, env={"SLURM_TOPOLOGY_ADDR": "spine.leaf3.n1"}).ok().out
-    assert "switch spine.leaf3" in text and f"rank {ranks - 1}: cores" in text and "shared memory" in text and "start fewer ranks" in text
+    assert (
+        "switch spine.leaf3" in text
+        and f"rank {ranks - 1}: cores" in text
+        and "shared memory" in text
+        and "start fewer ranks" in text
+    )
 
 
-@pytest.mark.parametrize("encode", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")])
+@pytest.mark.parametrize(
+    "encode",
+    [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")],
+)
 def test_a_topology_file(tmp_path, encode):
     (tmp_path / "t.xml").write_bytes(encode(SAMPLE))
     result = cli("info", "--topology", tmp_path / "t.xml", "--json").json()
-    assert [(gpu["nvlinks"], gpu["nearest_nic"]) for gpu in result["gpus"]] == [(18, "near")] and result["sharp"]["nvls"] == "available"
+    assert [(gpu["nvlinks"], gpu["nearest_nic"]) for gpu in result["gpus"]] == [(18, "near")] and result["sharp"][
+        "nvls"
+    ] == "available"
     assert [nic["ports"][0]["rate"] for nic in result["nics"]] == [50e9, None]
 
 
-@pytest.mark.parametrize(("name", "gpus", "nics", "nvlinks"), [("oci-h100", 8, 8, 18), ("aws-p4d", 8, 4, None), ("azure-ndv4", 8, 8, None), ("azure-nc48v4", 2, 1, 12)])
+@pytest.mark.parametrize(
+    ("name", "gpus", "nics", "nvlinks"),
+    [("oci-h100", 8, 8, 18), ("aws-p4d", 8, 4, None), ("azure-ndv4", 8, 8, None), ("azure-nc48v4", 2, 1, 12)],
+)
 def test_vendors_files(name, gpus, nics, nvlinks):
     if not (path := harness.SHARED / f"data/topology/nccl-{name}.xml").exists():
         pytest.skip("the vendors' files are not beside this checkout")

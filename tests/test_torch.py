@@ -20,7 +20,9 @@ def _torch():
 
 
 def script(tmp_path, text, ranks=2, **options):
-    (tmp_path / "script.py").write_text("import os, signal, sys, time\nimport torch\nimport torch.distributed as dist\n" + text)
+    (tmp_path / "script.py").write_text(
+        "import os, signal, sys, time\nimport torch\nimport torch.distributed as dist\n" + text
+    )
     return program(ranks, tmp_path / "script.py", **options)
 
 
@@ -38,7 +40,10 @@ def test_unpatched_peers(tmp_path, peer):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_torchs_own_suite(ranks):
     harness.need_module("expecttest")
-    outcomes = json.loads(program(ranks, "torch_suite.py", json.dumps(list(EXCLUDED)), deadline=600).ok().out.splitlines()[-1])
+    # Its timeout tests break a communicator on purpose, so the job ends through MPI_Abort.
+    outcome = program(ranks, "torch_suite.py", json.dumps(list(EXCLUDED)), deadline=600)
+    assert outcome.out.rstrip().endswith("}"), outcome.err
+    outcomes = json.loads(outcome.out.splitlines()[-1])
     assert {name: text for name, text in outcomes.items() if text.startswith("failed")} == {}
     passed = sum(text == "passed" for text in outcomes.values())
     harness.inner_counts.update(passed=passed)
@@ -46,22 +51,39 @@ def test_torchs_own_suite(ranks):
 
 
 def test_importing_torch_registers_the_backend_and_little_else():
-    code = "import sys, torch; assert torch.distributed.Backend.MPICOLL; print(sorted(m for m in sys.modules if 'mpi' == m[:3]))"
-    assert harness.run([sys.executable, "-c", code]).ok().out == "['mpicoll', 'mpicoll.errors', 'mpicoll.torch_entry']\n"
+    code = (
+        "import sys, torch; assert torch.distributed.Backend.MPICOLL; "
+        "print(sorted(m for m in sys.modules if 'mpi' == m[:3]))"
+    )
+    assert (
+        harness.run([sys.executable, "-c", code]).ok().out == "['mpicoll', 'mpicoll.errors', 'mpicoll.torch_entry']\n"
+    )
 
 
 def test_torchs_own_backends_meet_over_mpi(tmp_path):
-    text = 'dist.init_process_group("gloo", "mpi://")\nx = torch.ones(1)\ndist.all_reduce(x)\nassert x == 2 and os.environ["RANK"] == str(dist.get_rank())'
+    text = (
+        'dist.init_process_group("gloo", "mpi://")\nx = torch.ones(1)\ndist.all_reduce(x)\n'
+        'assert x == 2 and os.environ["RANK"] == str(dist.get_rank())'
+    )
     script(tmp_path, text + "\ndist.destroy_process_group()").ok()
 
 
 def test_torchrun_is_told_how_to_launch(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29617"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--master-port=29617",
+    ]
     outcome = script(tmp_path, 'dist.init_process_group("mpicoll")', launcher=launcher)
     assert outcome.status != 0 and "mpiexec -n 2 python" in outcome.err
 
 
-@pytest.mark.parametrize(("action", "words"), [("time.sleep(60)", "rank 1 is slow"), ("os.kill(os.getpid(), 9)", "rank 1 has died")])
+@pytest.mark.parametrize(
+    ("action", "words"), [("time.sleep(60)", "rank 1 is slow"), ("os.kill(os.getpid(), 9)", "rank 1 has died")]
+)
 def test_a_rank_that_skips_a_step_or_dies_is_named(tmp_path, action, words):
     text = f"""
 import datetime
@@ -84,11 +106,19 @@ def test_the_language_model_job(tmp_path):
     flags = ["torch-lm", "--data", tmp_path / "text.txt", "--batch", 3, "--context", 16, "--lr", 2e-4, "--json"]
     resumable, options = [*flags, "--checkpoint", tmp_path / "c", "--keep", 1], {"deadline": 400}
     first = cli("run", *resumable, "--steps", 1, **options).json()
-    resumed = cli("run", "-n", 2, *resumable, "--steps", 4, "--parallel", "fsdp2", "--save", tmp_path / "resumed.h5", **options).json()
+    resumed = cli(
+        "run", "-n", 2, *resumable, "--steps", 4, "--parallel", "fsdp2", "--save", tmp_path / "resumed.h5", **options
+    ).json()
     unbroken = cli("run", "-n", 2, *flags, "--steps", 4, "--save", tmp_path / "unbroken.h5", **options).json()
-    assert resumed["start_step"] == 1 and resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-3) and unbroken["loss"] < first["loss"] / 2
+    assert (
+        resumed["start_step"] == 1
+        and resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-3)
+        and unbroken["loss"] < first["loss"] / 2
+    )
     name = "transformer.h.0.mlp.c_fc.weight"
-    assert np.abs(read_weights(tmp_path / "resumed.h5")[name] - read_weights(tmp_path / "unbroken.h5")[name]).mean() < 1e-7
+    assert (
+        np.abs(read_weights(tmp_path / "resumed.h5")[name] - read_weights(tmp_path / "unbroken.h5")[name]).mean() < 1e-7
+    )
     cli("run", *resumable, "--steps", 4, "--save", tmp_path / "loaded.h5", **options).ok()
     assert same_bits(tmp_path / "loaded.h5", tmp_path / "resumed.h5")
     cli("run", "torch-lm", "--model", tmp_path).refused("cannot load the model")

@@ -4,6 +4,8 @@ from mpicoll.algorithms import aggregate, direct, halving, hierarchical, ring, t
 from mpicoll.algorithms.placement import Placement
 from mpicoll.algorithms.schedule import Schedule
 
+__all__ = ["Placement", "applicable", "build"]
+
 # Of two that cost the same, the earlier is chosen.
 _MODULES = {
     "hierarchical": hierarchical,
@@ -18,9 +20,7 @@ _MODULES = {
 def applicable(kind: str, placement: Placement) -> list[str]:
     """The algorithms that have a schedule for this kind of collective here."""
     return [
-        name
-        for name, module in _MODULES.items()
-        if kind in module.KINDS and (name != "aggregate" or placement.servers)
+        name for name, module in _MODULES.items() if kind in module.KINDS and (name != "aggregate" or placement.servers)
     ]
 
 

@@ -1,8 +1,8 @@
 """In-network reduction without the switches: spare ranks add up the workers' arrays.
 
-    worker 0 --.   .-- server 0 (block 0)      A worker sends its array once and receives it
-    worker 1 ---+-+                            once, about half of what a ring asks of it.
-    worker 2 --'   '-- server 1 (block 1)
+worker 0 --.   .-- server 0 (block 0)      A worker sends its array once and receives it
+worker 1 ---+-+                            once, about half of what a ring asks of it.
+worker 2 --'   '-- server 1 (block 1)
 """
 
 from mpicoll.algorithms.placement import Placement

@@ -97,7 +97,11 @@ def price(load: Load, kind: str, links: Links, nbytes: int) -> Price:
     """The busiest link sets the pace, and the first chunk pays for the whole way."""
     full_chunk = chunk_bytes(load.schedule, kind, links.message_bytes)
     chunk, sending = min(nbytes, full_chunk), load.messages * links.message_seconds
-    wire = load.network / links.network_rate * (links.oversize_cost if load.oversize and chunk > 2 * links.message_bytes else 1)
+    wire = (
+        load.network
+        / links.network_rate
+        * (links.oversize_cost if load.oversize and chunk > 2 * links.message_bytes else 1)
+    )
     slower, faster = sorted((max(wire, sending / full_chunk), load.local / links.local_rate), reverse=True)
     pace = slower + links.interference * faster
     first_chunk = links.call_seconds + load.latency + sending + chunk * max(load.path, pace)

@@ -20,12 +20,18 @@ NVLINK_LATENCY, LAUNCH_SECONDS = 2.5e-6, 11e-6
 NETWORK_LATENCY = 90e-6  # of one round through NCCL's proxy threads and a cloud network
 
 
-def all_reduce_prices(nodes: int, gpus: int, gpu: str, network_rate: float, latency: float, nbytes: int) -> dict[str, cost.Price]:
+def all_reduce_prices(
+    nodes: int, gpus: int, gpu: str, network_rate: float, latency: float, nbytes: int
+) -> dict[str, cost.Price]:
     """The schedules that NCCL has counterparts of, cheapest first."""
     nvlink = GPUS[gpu].nvlinks * NVLINK_RATE
-    links = cost.Links(network_rate * NETWORK_EFFICIENCY, latency, nvlink * NVLINK_EFFICIENCY, NVLINK_LATENCY, 0, LAUNCH_SECONDS)
+    links = cost.Links(
+        network_rate * NETWORK_EFFICIENCY, latency, nvlink * NVLINK_EFFICIENCY, NVLINK_LATENCY, 0, LAUNCH_SECONDS
+    )
     placement = Placement.uniform(nodes, gpus)
-    candidates = {name: (name, placement, links) for name in (("ring", "tree", "hierarchical") if nodes > 1 else ("ring",))}
+    candidates = {
+        name: (name, placement, links) for name in (("ring", "tree", "hierarchical") if nodes > 1 else ("ring",))
+    }
     if nodes == 1 and gpus > 2 and GPUS[gpu].reduces_in_switch:
         # NVLS is the aggregate schedule, with each GPU a worker and the switches its servers.
         through_switch = links._replace(network_rate=nvlink * SWITCH_EFFICIENCY, network_latency=NVLINK_LATENCY)

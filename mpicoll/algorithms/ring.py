@@ -1,9 +1,9 @@
 """The ring: least traffic for each rank, and a round for each rank.
 
-    node A      node B
-    0 -> 2  ->  1 -> 3      The order follows the placement, so the ring enters each node and
-    ^                |      each switch once, however the launcher dealt the ranks.
-    +----------------+
+node A      node B
+0 -> 2  ->  1 -> 3      The order follows the placement, so the ring enters each node and
+^                |      each switch once, however the launcher dealt the ranks.
++----------------+
 """
 
 from collections.abc import Callable, Sequence

@@ -13,16 +13,7 @@ shifted by one, so no node has children in both. Within a node the data goes dow
 from collections.abc import Sequence
 
 from mpicoll.algorithms.placement import Placement
-from mpicoll.algorithms.schedule import (
-    SEND,
-    TAKE,
-    Phase,
-    Schedule,
-    Transfer,
-    chain,
-    from_distribution,
-    single,
-)
+from mpicoll.algorithms.schedule import SEND, TAKE, Phase, Schedule, Transfer, chain, from_distribution, single
 
 KINDS = ("all_reduce", "broadcast", "reduce")
 
@@ -73,10 +64,7 @@ def schedule(kind: str, placement: Placement, rank: int, root: int, nbytes: int)
     groups = placement.nodes if kind == "all_reduce" else placement.nodes_from(root)
     groups = groups if len(groups) > 1 else [[member] for member in groups[0]]
     leaders = [ranks[0] for ranks in groups]
-    if kind == "all_reduce":
-        phases = _between_nodes(leaders, rank, None)
-    else:
-        phases = _between_nodes(leaders[1:], rank, root)
+    phases = _between_nodes(leaders, rank, None) if kind == "all_reduce" else _between_nodes(leaders[1:], rank, root)
     own = next(ranks for ranks in groups if rank in ranks)
     phases += chain(own, own.index(rank), 0, 2, within_node=True)
     phases.append(Phase(max(map(len, groups)) - len(own), lambda _: [], within_node=True))

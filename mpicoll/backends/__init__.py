@@ -36,4 +36,4 @@ def arithmetic(call: Call, size: int) -> dict[str, int]:
 
 
 def only_agree(call: Call, route: str) -> core.Plan:
-    return native.make_plan(route=native.Route.ONLY_AGREE, **identity(call, route))
+    return native.make_plan(native.Route.ONLY_AGREE, identity(call, route))

@@ -1,5 +1,6 @@
 """Turns a rank's schedule into the steps that the C runner takes for each chunk."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -132,7 +133,9 @@ class _Compiler:
             if verb == ADD:
                 senders.setdefault((first, stop), []).append(peer)
         self.used, before = self.reserved, len(self.steps)
-        inboxes = {blocks: self.borrow(len(peers) * self.geometry.extent(*blocks).bytes) for blocks, peers in senders.items()}
+        inboxes = {
+            blocks: self.borrow(len(peers) * self.geometry.extent(*blocks).bytes) for blocks, peers in senders.items()
+        }
         positions = {blocks: {peer: at for at, peer in enumerate(sorted(peers))} for blocks, peers in senders.items()}
         afterwards = []
         for message in (message for message in messages if message.verb != SEND):
@@ -157,13 +160,23 @@ class _Compiler:
         else:
             own, position = self.current(first, stop), sum(peer < self.rank for peer in peers)  # type: ignore[assignment]
         fan, divisor = len(peers) + (not self.serving), self.divisor if self.schedule.folds_once else 1
-        self.emit(Verb.FOLD, first, stop, to=self.home(first), source=own, peer=position, fan=fan, others_at=inbox, divisor=divisor)
+        self.emit(
+            Verb.FOLD,
+            first,
+            stop,
+            to=self.home(first),
+            source=own,
+            peer=position,
+            fan=fan,
+            others_at=inbox,
+            divisor=divisor,
+        )
 
     def through_node(self, phase: Phase, transfers: list[Transfer], local_rank: int) -> None:
         cuts, blocks = phase.shares or (), self.schedule.blocks
         own = cuts[local_rank], cuts[local_rank + 1]
         spans_at = len(self.spans)
-        self.spans += [self.geometry.extent(first, stop)[:2] for first, stop in zip(cuts, cuts[1:])]
+        self.spans += [self.geometry.extent(first, stop)[:2] for first, stop in itertools.pairwise(cuts)]
         if any(transfer.verb == ADD for transfer in transfers):
             self.emit(Verb.NODE_REDUCE, 0, blocks, to=self.home(0), source=self.current(0, blocks), spans_at=spans_at)
             self.arrived(*own)
@@ -193,7 +206,9 @@ class _Compiler:
             self.emit(Verb.COPY, first, stop, to=target, source=result)
 
 
-def compile_schedule(call: Call, schedule: Schedule, rank: int, size: int, local_rank: int, chunk_bytes: int) -> Program:
+def compile_schedule(
+    call: Call, schedule: Schedule, rank: int, size: int, local_rank: int, chunk_bytes: int
+) -> Program:
     geometry = _Geometry(call, schedule.blocks, size, chunk_bytes)
     compiler = _Compiler(call, schedule, geometry, rank, size)
     compiler.begin()
@@ -204,7 +219,9 @@ def compile_schedule(call: Call, schedule: Schedule, rank: int, size: int, local
             compiler.round(transfers, halved=call.compress is not None and not phase.within_node)
     compiler.end()
     lanes = min(schedule.lanes, geometry.chunks)
-    return Program(compiler.steps, compiler.spans, geometry.chunks, geometry.stride, lanes, _round_up(compiler.lane_bytes, _LINE))
+    return Program(
+        compiler.steps, compiler.spans, geometry.chunks, geometry.stride, lanes, _round_up(compiler.lane_bytes, _LINE)
+    )
 
 
 def compile_movement(sends: list[Span], takes: list[Span], rank: int, longest: int, stride: int) -> Program:
@@ -216,9 +233,13 @@ def compile_movement(sends: list[Span], takes: list[Span], rank: int, longest: i
     for offset in range(1, size):
         sender, receiver = (rank - offset) % size, (rank + offset) % size
         if takes[sender][1]:
-            steps.append(Step(Verb.RECEIVE, stride, takes[sender][1], to=(Buffer.TARGET, takes[sender][0]), peer=sender))
+            steps.append(
+                Step(Verb.RECEIVE, stride, takes[sender][1], to=(Buffer.TARGET, takes[sender][0]), peer=sender)
+            )
         if sends[receiver][1]:
-            steps.append(Step(Verb.SEND, stride, sends[receiver][1], source=(Buffer.SOURCE, sends[receiver][0]), peer=receiver))
+            steps.append(
+                Step(Verb.SEND, stride, sends[receiver][1], source=(Buffer.SOURCE, sends[receiver][0]), peer=receiver)
+            )
         if offset % 32 == 0 or offset == size - 1:
             steps.append(Step(Verb.AWAIT))
     return Program(steps, [], -(-longest // stride), stride, 4, 0)

@@ -45,8 +45,10 @@ class LibraryBackend:
         op, values = getattr(self.mpi, name.upper()), source.reshape(-1).view(dtypes.DTYPES[dtype])
         result = None if target is None else target.reshape(-1).view(values.dtype)
         sums = result
-        if dtype in dtypes.HALVES:  # few libraries can reduce these
-            values, sums = values.astype(np.float32), None if result is None else np.empty(result.size, np.float32)
+        # Few libraries can reduce 16-bit floats, and Open MPI's sums of narrow integers saturate.
+        if dtype in dtypes.HALVES or (name == "sum" and values.itemsize < 4):
+            values = values.astype(np.float32 if dtype in dtypes.HALVES else np.int32)
+            sums = None if result is None else np.empty(result.size, values.dtype)
         in_place = sums is not None and np.may_share_memory(values, sums)
         if call.kind == "reduce_scatter":
             counts = [rows * call.row_bytes // call.itemsize for rows in call.rows(self.comm.size)]

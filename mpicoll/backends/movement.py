@@ -1,5 +1,6 @@
 """Who sends which bytes to whom, in the collectives that do no arithmetic."""
 
+import itertools
 from typing import NamedTuple
 
 from mpicoll.calls import JOINING, Call, Span
@@ -45,4 +46,4 @@ def equal_shares(nbytes: int, size: int) -> list[Span]:
     """Nearly equal spans that start on cache lines, and so between elements."""
     lines = -(-nbytes // 64)
     cuts = [min(rank * lines // size * 64, nbytes) for rank in range(size + 1)]
-    return [(start, stop - start) for start, stop in zip(cuts, cuts[1:])]
+    return [(start, stop - start) for start, stop in itertools.pairwise(cuts)]

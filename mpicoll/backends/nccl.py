@@ -28,7 +28,7 @@ def native_reduction(call: Call) -> tuple[int, int, int] | None:
         return None
     dtype, nccl = _PARTS.get(dtype, dtype), cuda.nccl()
     name = "AVG" if call.op == "avg" else op.upper()
-    return getattr(nccl, f"NCCL_{dtype.upper()}"), getattr(nccl, f"NCCL_{name}"), dtypes.DTYPES[dtype].itemsize
+    return (getattr(nccl, f"NCCL_{dtype.upper()}"), getattr(nccl, f"NCCL_{name}"), dtypes.DTYPES[dtype].itemsize)
 
 
 def fold(pieces: list[Array], op: str, dtype: str) -> Array:
@@ -46,7 +46,13 @@ def fold(pieces: list[Array], op: str, dtype: str) -> Array:
             product.imag[...] = total.real * piece.imag + total.imag * piece.real
             total = product
         else:
-            function = {"sum": "add", "prod": "multiply", "band": "bitwise_and", "bor": "bitwise_or", "bxor": "bitwise_xor"}
+            function = {
+                "sum": "add",
+                "prod": "multiply",
+                "band": "bitwise_and",
+                "bor": "bitwise_or",
+                "bxor": "bitwise_xor",
+            }
             total = getattr(xp, function[name])(total, piece)
     if op == "avg":
         total = (total.view(_PARTS.get(dtype, total.dtype)) / len(pieces)).view(total.dtype)

@@ -83,7 +83,9 @@ def _problems(facts: list[_Facts]) -> list[str]:
     users: dict[tuple[str, str], list[int]] = {}
     for rank, fact in enumerate(facts):
         users.setdefault((fact.host, fact.gpu), []).append(rank)
-    shared = [f"{name_ranks(ranks)} share GPU {gpu} on {host}" for (host, gpu), ranks in users.items() if len(ranks) > 1]
+    shared = [
+        f"{name_ranks(ranks)} share GPU {gpu} on {host}" for (host, gpu), ranks in users.items() if len(ranks) > 1
+    ]
     cure = "Start one rank for each GPU and call init(device='gpu'), or set MPICOLL_GPU_TRANSPORT=host"
     return [*shared[:4], cure] if shared else []
 

@@ -70,7 +70,7 @@ class NetworkBackend:
         name = self.choose(call).algorithm
         fields = {**identity(call, name), **arithmetic(call, self.size)}
         if name == "agreement":
-            return Prepared(native.make_plan(self._ride(call), route=native.Route.RIDE, bytes=call.nbytes, **fields))
+            return Prepared(native.make_plan(native.Route.RIDE, fields | {"bytes": call.nbytes}, self._ride(call)))
         notice = b""
         if name == "aggregate" and self.rank == 0:
             notice = pickle.dumps(call)
@@ -81,7 +81,7 @@ class NetworkBackend:
             call = call._replace(compress=None)
         steps, spans, *geometry = self._compile(call, name)
         fields |= dict(zip(Program._fields[2:], geometry))
-        return Prepared(native.make_plan(spans, steps, notice, route=native.Route.RUN_STEPS, **fields))
+        return Prepared(native.make_plan(native.Route.RUN_STEPS, fields, spans, steps, notice))
 
     def _ride(self, call: Call) -> list[tuple[int, int]]:
         whole = (0, call.nbytes)

@@ -53,8 +53,10 @@ class _Answer(NamedTuple):
 class Operation:
     """One send or receive. A receive's peer, tag, form and array may be None until it is matched."""
 
-    def __init__(self, sends: bool, peer: int | None, tag: int | None, form: Form | None, array: Array, site: str) -> None:
-        self.sends, self.peer, self.tag, self.form, self.array, self.site = sends, peer, tag, form, array, site
+    def __init__(
+        self, sends: bool, peer: int | None, tag: int | None, form: Form | None, array: Array, site: str
+    ) -> None:
+        self.sends, self.peer, self.tag, self.form, self.array, self.site = (sends, peer, tag, form, array, site)
         self.requests: list[Any] = []
         self.error: BaseException | None = None
         self.done = False

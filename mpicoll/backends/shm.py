@@ -11,11 +11,11 @@ class SharedMemoryBackend:
         self.rank, self.size = rank, size
 
     def prepare(self, call: Call) -> Prepared:
+        route = native.Route.REDUCE_ON_NODE if call.kind in REDUCING else native.Route.MOVE_ON_NODE
         if call.kind in REDUCING:
             scatters = call.kind == "reduce_scatter"
             spans = call.spans(call.rows(self.size)) if scatters else equal_shares(call.nbytes, self.size)
             fields = {
-                "route": native.Route.REDUCE_ON_NODE,
                 "bytes": call.nbytes,
                 "deliver_to": native.TO_OWNERS if scatters else call.root if call.root >= 0 else native.TO_ALL,
                 **arithmetic(call, self.size),
@@ -23,5 +23,5 @@ class SharedMemoryBackend:
         else:
             sends, takes, dealt = movement(call, self.rank, self.size)
             spans = takes + (sends if dealt else [max(*sends, NOTHING)])
-            fields = {"route": native.Route.MOVE_ON_NODE, "dealt": dealt, "longest": longest_piece(call, self.size)}
-        return Prepared(native.make_plan(spans, **fields, **identity(call, "shm")))
+            fields = {"dealt": dealt, "longest": longest_piece(call, self.size)}
+        return Prepared(native.make_plan(route, fields | identity(call, "shm"), spans))

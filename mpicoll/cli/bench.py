@@ -18,7 +18,13 @@ _NCCL_TYPES = {"float": "float32", "double": "float64", "half": "float16"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add, size = parser.add_argument, flag_type(units.parse_bytes)
-    add("collective", nargs="?", default="all_reduce", type=lambda text: text.replace("-", "_"), choices=measure.COLLECTIVES)
+    add(
+        "collective",
+        nargs="?",
+        default="all_reduce",
+        type=lambda text: text.replace("-", "_"),
+        choices=measure.COLLECTIVES,
+    )
     add("-b", "--minbytes", type=size, default=8, help="the first size (8)")
     add("-e", "--maxbytes", type=size, default=32 << 20, help="the last size (32M)")
     add("-f", "--stepfactor", type=at_least(2), default=4, help="from one size to the next (%(default)s)")
@@ -43,7 +49,9 @@ def _sizes(options: argparse.Namespace) -> list[int]:
     sizes = [max(options.minbytes, 1)]
     if options.maxbytes < options.minbytes:
         raise UsageError(f"-b {options.minbytes} is above -e {options.maxbytes}")
-    while (following := sizes[-1] + options.stepbytes if options.stepbytes else sizes[-1] * options.stepfactor) <= options.maxbytes:
+    while (
+        following := sizes[-1] + options.stepbytes if options.stepbytes else sizes[-1] * options.stepfactor
+    ) <= options.maxbytes:
         sizes.append(following)
         if len(sizes) > 1000:
             raise UsageError("the sweep has more than 1000 sizes: raise -i")
@@ -99,8 +107,17 @@ def _render(result: dict[str, Any]) -> str:
         for part in (row["out_of_place"], row["in_place"]):
             cells += [*(f"{part[key]:.2f}" for key in ("p50_us", "p99_us", "algbw", "busbw")), str(part["wrong"])]
         table.append(cells + ([f"{row['mpi']['p50_us']:.2f}", f"{row['mpi']['speedup']:.2f}x"] if against else []))
-    title = f"# {result['collective']}, {result['ranks']} x {result['device']} ({result['device_reason']}), {result['mpi']}"
-    return "\n".join([title, "# measured: out of place, then in place", *common.columns(table, left=0), f"# wrong elements: {result['wrong']}"])
+    title = (
+        f"# {result['collective']}, {result['ranks']} x {result['device']} ({result['device_reason']}), {result['mpi']}"
+    )
+    return "\n".join(
+        [
+            title,
+            "# measured: out of place, then in place",
+            *common.columns(table, left=0),
+            f"# wrong elements: {result['wrong']}",
+        ]
+    )
 
 
 def _plot(result: dict[str, Any], path: Path) -> None:
@@ -108,10 +125,16 @@ def _plot(result: dict[str, Any], path: Path) -> None:
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes, rows = figure.subplots(), result["rows"]
-    for key, label in (("in_place", "mpicoll, in place"), ("out_of_place", "mpicoll, out of place"), ("mpi", result["mpi"])):
+    for key, label in (
+        ("in_place", "mpicoll, in place"),
+        ("out_of_place", "mpicoll, out of place"),
+        ("mpi", result["mpi"]),
+    ):
         if key in rows[0]:
             axes.loglog([row["size"] for row in rows], [row[key]["p50_us"] for row in rows], marker="o", label=label)
-    axes.set(xlabel="bytes", ylabel="median time (µs)", title=f"{result['collective']}, {result['ranks']} ranks, measured")
+    axes.set(
+        xlabel="bytes", ylabel="median time (µs)", title=f"{result['collective']}, {result['ranks']} ranks, measured"
+    )
     axes.legend()
     figure.savefig(path)
 

@@ -32,8 +32,18 @@ def _fraction(text: str) -> float:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--min-bandwidth", type=flag_type(units.parse_rate), metavar="RATE", help="that each link must reach; on one node, its all-reduce")
-    add("--max-latency", type=flag_type(units.parse_seconds), metavar="TIME", help="of a barrier between two nodes; on one node, among its ranks")
+    add(
+        "--min-bandwidth",
+        type=flag_type(units.parse_rate),
+        metavar="RATE",
+        help="that each link must reach; on one node, its all-reduce",
+    )
+    add(
+        "--max-latency",
+        type=flag_type(units.parse_seconds),
+        metavar="TIME",
+        help="of a barrier between two nodes; on one node, among its ranks",
+    )
     add("--baseline", type=Path, metavar="FILE", help="an earlier result to stay within --tolerance of")
     add("--tolerance", type=flag_type(_fraction), default=0.25, help="(%(default)s)")
     add("--save", type=Path, metavar="FILE", help="store this result as a baseline")
@@ -49,7 +59,11 @@ def _read_baseline(path: Path | None) -> dict[str, float]:
             stored = json.loads(file.read(_LARGEST_BASELINE))
         if stored["format"] != FORMAT_VERSION:
             raise ValueError(f"it has format {stored['format']}")
-        return {key: float(statistics.median(values)) for key in _FIGURES if (values := [n[key] for n in stored["nodes"] if n[key]])}
+        return {
+            key: float(statistics.median(values))
+            for key in _FIGURES
+            if (values := [n[key] for n in stored["nodes"] if n[key]])
+        }
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -61,7 +75,9 @@ def judge(nodes: list[dict[str, Any]], limits: dict[str, list[tuple[float, str]]
     failures = []
     for key, (words, show, more_is_better, outlier) in _FIGURES.items():
         for node in (node for node in nodes if node[key]):
-            peers = [other[key] for other in nodes if other[key] and (key != "node_rate" or other["ranks"] == node["ranks"])]
+            peers = [
+                other[key] for other in nodes if other[key] and (key != "node_rate" or other["ranks"] == node["ranks"])
+            ]
             usual = statistics.median_high(peers)
             bounds = limits.get(key, []) + ([(usual * outlier, f"the others have {show(usual)}")] if outlier else [])
             for bound, source in bounds:
@@ -73,9 +89,14 @@ def judge(nodes: list[dict[str, Any]], limits: dict[str, list[tuple[float, str]]
     return failures
 
 
-def _limits(options: argparse.Namespace, baseline: dict[str, float], one_node: bool) -> dict[str, list[tuple[float, str]]]:
+def _limits(
+    options: argparse.Namespace, baseline: dict[str, float], one_node: bool
+) -> dict[str, list[tuple[float, str]]]:
     limits: dict[str, list[tuple[float, str]]] = {key: [] for key in _FIGURES}
-    for key, target in (("node_rate" if one_node else "link_rate", options.min_bandwidth), ("latency", options.max_latency)):
+    for key, target in (
+        ("node_rate" if one_node else "link_rate", options.min_bandwidth),
+        ("latency", options.max_latency),
+    ):
         if target is not None:
             limits[key].append((target, f"the target is {_FIGURES[key][1](target)}"))
     for key, before in baseline.items():
@@ -88,9 +109,18 @@ def _limits(options: argparse.Namespace, baseline: dict[str, float], one_node: b
 def _render(result: dict[str, Any]) -> str:
     table = [["host", "ranks", "within node", "link", "latency"]]
     for node in result["nodes"][:64]:
-        table.append([node["host"], str(node["ranks"]), *(show(node[key]) if node[key] else "-" for key, (_, show, *_) in _FIGURES.items())])
+        table.append(
+            [
+                node["host"],
+                str(node["ranks"]),
+                *(show(node[key]) if node[key] else "-" for key, (_, show, *_) in _FIGURES.items()),
+            ]
+        )
     verdict = ["PASS"] if result["passed"] else ["FAIL", *(f"  {reason}" for reason in result["reasons"])]
-    summary = f"{result['cases']} cases verified on {result['ranks']} x {result['device']}, and {result['rounds']} rounds of link tests. Measured:"
+    summary = (
+        f"{result['cases']} cases verified on {result['ranks']} x {result['device']}, "
+        f"and {result['rounds']} rounds of link tests. Measured:"
+    )
     return "\n".join([*verdict, summary, *common.columns(table)])
 
 
@@ -105,7 +135,9 @@ def execute(options: argparse.Namespace) -> int:
     links = probes.link_figures(comm, count)
     # A healthy node does well with at least one partner. A slow one does well with none.
     own["link_rate"] = min(max(link[way] for link in links) for way in ("send", "receive")) if links else None
-    own["latency"] = probes.barrier_seconds(comm) if count == 1 else min((link["latency"] for link in links), default=None)
+    own["latency"] = (
+        probes.barrier_seconds(comm) if count == 1 else min((link["latency"] for link in links), default=None)
+    )
     everyone = comm.all_gather_object((own | {"links": links} if comm.local_rank == 0 else None, wrong))
 
     nodes = [node for node, _ in everyone if node]
@@ -113,7 +145,9 @@ def execute(options: argparse.Namespace) -> int:
     for case in dict.fromkeys(case for _, failed in everyone for case in failed):
         ranks = [rank for rank, (_, failed) in enumerate(everyone) if case in failed]
         hosts = list(dict.fromkeys(members[rank].host for rank in ranks))
-        failures += [(host, f"wrong results from {case}, on {name_ranks(ranks)} ({', '.join(hosts[:4])})") for host in hosts]
+        failures += [
+            (host, f"wrong results from {case}, on {name_ranks(ranks)} ({', '.join(hosts[:4])})") for host in hosts
+        ]
     result = {
         "format": FORMAT_VERSION,
         "passed": not failures,
@@ -126,5 +160,7 @@ def execute(options: argparse.Namespace) -> int:
         "nodes": nodes,
     }
     common.show(options, result, _render)
-    on_every_rank(comm, lambda: options.save and comm.rank == 0 and options.save.write_text(json.dumps(result, indent=1)))
+    on_every_rank(
+        comm, lambda: options.save and comm.rank == 0 and options.save.write_text(json.dumps(result, indent=1))
+    )
     return int(bool(failures))

@@ -65,16 +65,22 @@ def positive(text: str) -> float:
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     """They may stand before or after any subcommand."""
     unset = argparse.SUPPRESS
-    parser.add_argument("-n", dest="ranks", type=at_least(1), default=unset, metavar="N", help="start N local ranks with mpiexec")
+    parser.add_argument(
+        "-n", dest="ranks", type=at_least(1), default=unset, metavar="N", help="start N local ranks with mpiexec"
+    )
     parser.add_argument("--json", action="store_true", default=unset, help="print one JSON object")
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto", help="auto takes GPUs if every rank has one")
+    parser.add_argument(
+        "--device", choices=("auto", "cpu", "gpu"), default="auto", help="auto takes GPUs if every rank has one"
+    )
 
 
 def add_aggregators_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--aggregators", type=at_least(0), default=0, metavar="K", help="make the last K ranks reduction servers")
+    parser.add_argument(
+        "--aggregators", type=at_least(0), default=0, metavar="K", help="make the last K ranks reduction servers"
+    )
 
 
 def start(options: argparse.Namespace) -> "mpicoll.Communicator":
@@ -88,7 +94,9 @@ def start(options: argparse.Namespace) -> "mpicoll.Communicator":
 
 def launcher_rank() -> int | None:
     """This process's rank according to whatever launched it. A batch script's own shell has none."""
-    names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"] + ["SLURM_PROCID"] * (settings.foreign_count("SLURM_STEP_NUM_TASKS") > 1)
+    names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"] + ["SLURM_PROCID"] * (
+        settings.foreign_count("SLURM_STEP_NUM_TASKS") > 1
+    )
     return next((settings.foreign_count(name) for name in names if settings.foreign(name)), None)
 
 
@@ -108,7 +116,11 @@ def relaunch(ranks: int, arguments: list[str]) -> NoReturn:
         flags = ["--oversubscribe", "--bind-to", "none", "--quiet"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
     if sys.stderr.isatty():
         environment |= {"TTY_COMPATIBLE": "1", "COLUMNS": str(os.get_terminal_size(2).columns or 80)}
-    os.execve(mpiexec, [mpiexec, *flags, "-n", str(ranks), sys.executable, "-P", "-m", "mpicoll", *arguments], os.environ | environment)
+    os.execve(
+        mpiexec,
+        [mpiexec, *flags, "-n", str(ranks), sys.executable, "-P", "-m", "mpicoll", *arguments],
+        os.environ | environment,
+    )
 
 
 def report_error(error: "mpicoll.Error") -> None:
@@ -151,10 +163,15 @@ def show(options: argparse.Namespace, result: dict[str, Any], render: Callable[[
 def columns(rows: list[list[str]], left: int = 1) -> list[str]:
     """Lines of aligned cells, the first `left` of them to the left."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  ".join(c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))).rstrip() for row in rows]
+    return [
+        "  ".join(c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))).rstrip()
+        for row in rows
+    ]
 
 
 def check_writable(path: Path | None, flag: str) -> None:
     """Before the work, so that a mistyped path does not cost its result."""
     if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise InputError(f"{flag} {path}: " + ("it is a folder" if path.is_dir() else f"cannot write in {path.parent.absolute()}"))
+        raise InputError(
+            f"{flag} {path}: " + ("it is a folder" if path.is_dir() else f"cannot write in {path.parent.absolute()}")
+        )

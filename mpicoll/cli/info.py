@@ -19,7 +19,9 @@ _NODES_DRAWN = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--topology", type=Path, metavar="FILE", help="describe this NCCL topology file in place of the machine")
+    parser.add_argument(
+        "--topology", type=Path, metavar="FILE", help="describe this NCCL topology file in place of the machine"
+    )
     common.add_aggregators_flag(parser)
 
 
@@ -30,8 +32,12 @@ def _nic_name(nic: Nic | None) -> str | None:
 def _describe(machine: Machine) -> dict[str, Any]:
     return {
         "numa": [{"id": number, "cores": cores} for number, cores in machine.domains.items()],
-        "gpus": [gpu._asdict() | {"nearest_nic": _nic_name(machine.nearest_nic(gpu.numa, gpu.path))} for gpu in machine.gpus],
-        "nics": [nic._asdict() | {"name": nic.name, "ports": [port._asdict() for port in nic.ports]} for nic in machine.nics],
+        "gpus": [
+            gpu._asdict() | {"nearest_nic": _nic_name(machine.nearest_nic(gpu.numa, gpu.path))} for gpu in machine.gpus
+        ],
+        "nics": [
+            nic._asdict() | {"name": nic.name, "ports": [port._asdict() for port in nic.ports]} for nic in machine.nics
+        ],
     }
 
 
@@ -63,7 +69,12 @@ def _choices(group: Group) -> list[dict[str, Any]]:
 def _survey(options: argparse.Namespace) -> dict[str, Any] | None:
     comm = common.start(options)
     group = internals(comm).group
-    own = comm.node, sorted(os.sched_getaffinity(0)), _own_gpu(comm.local_rank), detect.machine() if comm.local_rank == 0 else None
+    own = (
+        comm.node,
+        sorted(os.sched_getaffinity(0)),
+        _own_gpu(comm.local_rank),
+        detect.machine() if comm.local_rank == 0 else None,
+    )
     everyone = comm.gather_object(own)
     if everyone is None:
         return None
@@ -75,14 +86,21 @@ def _survey(options: argparse.Namespace) -> dict[str, Any] | None:
         member, machine = group.members[ranks[0]], everyone[ranks[0]][3]
         placed = [_place_rank(machine, rank, *everyone[rank][1:3]) for rank in ranks]
         nodes.append({"host": member.host, "switch": member.switch, "ranks": placed, **_describe(machine)})
-        warnings += [f"{member.host}: {text}" for text in advice.warnings(machine, {rank: everyone[rank][1] for rank in ranks})]
+        warnings += [
+            f"{member.host}: {text}" for text in advice.warnings(machine, {rank: everyone[rank][1] for rank in ranks})
+        ]
     if len(group.placement.nodes) > len(nodes):
         warnings.append("ranks of one node could not share memory, so they talk through MPI")
     if not group.process.threaded:
         warnings.append("MPI runs below MPI_THREAD_MULTIPLE, so async calls do not overlap with computation")
     library = launch.library_name(group.process.mpi)
     summary = {"version": mpicoll.__version__, "mpi": library, "kernels": group.process.kernels, "ranks": comm.size}
-    return summary | {"nodes": nodes, "warnings": warnings, "choices": _choices(group), "sharp": advice.sharp(everyone[0][3])}
+    return summary | {
+        "nodes": nodes,
+        "warnings": warnings,
+        "choices": _choices(group),
+        "sharp": advice.sharp(everyone[0][3]),
+    }
 
 
 def _device_lines(node: dict[str, Any], numa: int | None) -> list[str]:
@@ -90,7 +108,8 @@ def _device_lines(node: dict[str, Any], numa: int | None) -> list[str]:
         return bool((device["numa"] if any(d["id"] == device["numa"] for d in node["numa"]) else None) == numa)
 
     lines = [
-        f"rank {r['rank']}: cores {name_ranges(r['cores'])}, GPU {r['gpu'] or 'none'}, nearest NIC {r['nearest_nic'] or 'none'}"
+        f"rank {r['rank']}: cores {name_ranges(r['cores'])}, GPU {r['gpu'] or 'none'}, "
+        f"nearest NIC {r['nearest_nic'] or 'none'}"
         for r in filter(here, node["ranks"])
     ]
     for gpu in filter(here, node["gpus"]):
@@ -98,7 +117,14 @@ def _device_lines(node: dict[str, Any], numa: int | None) -> list[str]:
         lines.append(f"{gpu['name']} {gpu['bus_id']}{links}, nearest NIC {gpu['nearest_nic'] or 'none'}")
     for nic in filter(here, node["nics"]):
         ports = [
-            " ".join([p["name"], *[p["kind"]] * (p["kind"] != "unknown"), units.format_rate(p["rate"]) if p["rate"] else "at an unknown rate"]) + " (down)" * (not p["up"])
+            " ".join(
+                [
+                    p["name"],
+                    *[p["kind"]] * (p["kind"] != "unknown"),
+                    units.format_rate(p["rate"]) if p["rate"] else "at an unknown rate",
+                ]
+            )
+            + " (down)" * (not p["up"])
             for p in nic["ports"]
         ]
         lines.append(" ".join(filter(None, ["NIC", nic["bus_id"], ", ".join(ports)])))
@@ -116,7 +142,11 @@ def _draw(nodes: list[dict[str, Any]]) -> str:
             switches[node["switch"]] = root.add(Text(f"switch {node['switch']}"))
         branch = switches.get(node["switch"], root).add(Text(node["host"]))
         for domain in [*node["numa"], None]:
-            parent = branch.add(Text(f"NUMA {domain['id']}: cores {name_ranges(domain['cores']) or 'unknown'}")) if domain else branch
+            parent = (
+                branch.add(Text(f"NUMA {domain['id']}: cores {name_ranges(domain['cores']) or 'unknown'}"))
+                if domain
+                else branch
+            )
             for line in _device_lines(node, domain["id"] if domain else None):
                 parent.add(Text(line))
     console = Console(width=200, color_system=None)
@@ -129,9 +159,17 @@ def _draw(nodes: list[dict[str, Any]]) -> str:
 def _render(result: dict[str, Any]) -> str:
     lines = [_draw(result["nodes"]), ""]
     if "mpi" in result:
-        lines.insert(0, f"mpicoll {result['version']}, {result['mpi']}, {result['kernels']} loops, {result['ranks']} ranks\n")
-        rows = [[units.format_bytes(choice["bytes"]), choice["algorithm"], choice["reason"]] for choice in result["choices"]]
-        lines += ["all_reduce of host arrays (on GPUs, NCCL chooses):", *(f"  {line}" for line in common.columns(rows, left=3)), ""]
+        lines.insert(
+            0, f"mpicoll {result['version']}, {result['mpi']}, {result['kernels']} loops, {result['ranks']} ranks\n"
+        )
+        rows = [
+            [units.format_bytes(choice["bytes"]), choice["algorithm"], choice["reason"]] for choice in result["choices"]
+        ]
+        lines += [
+            "all_reduce of host arrays (on GPUs, NCCL chooses):",
+            *(f"  {line}" for line in common.columns(rows, left=3)),
+            "",
+        ]
     lines += [f"NVLink SHARP: {result['sharp']['nvls']}", f"InfiniBand SHARP: {result['sharp']['collnet']}"]
     return "\n".join(lines + [f"warning: {text}" for text in result["warnings"][:20]])
 

@@ -19,7 +19,11 @@ _UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum,
 
 
 def interleave(
-    comm: Communicator, contenders: Mapping[str, Action], prepare: Action | Mapping[str, Action], seconds: float, calls: int | None = None
+    comm: Communicator,
+    contenders: Mapping[str, Action],
+    prepare: Action | Mapping[str, Action],
+    seconds: float,
+    calls: int | None = None,
 ) -> dict[str, Times]:
     """Each contender's seconds, call by call, on the slowest rank.
 
@@ -116,7 +120,11 @@ class Case:
         keywords = {"out": out, "op": self.op if self.kind in REDUCING else None, **options}
         keywords["root"] = self.root if self.kind in ("reduce", "broadcast", "gather", "scatter") else None
         usual = {"op": "sum", "algorithm": "auto", "root": 0, "reproducible": False}
-        given = {key: value for key, value in keywords.items() if value is not None and (key not in usual or value != usual[key])}
+        given = {
+            key: value
+            for key, value in keywords.items()
+            if value is not None and (key not in usual or value != usual[key])
+        }
         return partial(getattr(self.comm, self.kind), x, **given)
 
     def count_wrong(self, in_place: bool, **options: Any) -> int:

@@ -23,9 +23,13 @@ def verify(comm: Communicator) -> tuple[int, list[str]]:
         for kind in measure.COLLECTIVES:
             forced = [name for name in algorithms.applicable(kind, placement) if name != "direct"]
             names = ["auto"] if device == "gpu" else ["auto", *forced, *["mpi"] * bool(forced)]
-            variants = [(64, "int64", "max"), (300_000, "float32", "sum")] + [(40_000, "bfloat16", "max")] * (kind in REDUCING)
+            variants = [(64, "int64", "max"), (300_000, "float32", "sum")] + [(40_000, "bfloat16", "max")] * (
+                kind in REDUCING
+            )
             for nbytes, dtype, op in variants:
-                case = measure.Case(comm, kind, nbytes, dtype, op, comm.size - 1, shared=kind == "all_reduce", device=device)
+                case = measure.Case(
+                    comm, kind, nbytes, dtype, op, comm.size - 1, shared=kind == "all_reduce", device=device
+                )
                 for name in names:
                     cases += 1
                     if case.count_wrong(False, algorithm=name):
@@ -85,5 +89,13 @@ def link_figures(comm: Communicator, nodes: int) -> list[dict[str, Any]]:
                 (first, first_whole), (second, second_whole) = (_one_way_rate(pair, root) for root in (0, 1))
                 latency = barrier_seconds(pair)
                 sent, received = (first, second) if pair.rank == 0 else (second, first)
-                found.append({"partner": partner, "send": sent, "receive": received, "latency": latency, "intact": first_whole and second_whole})
+                found.append(
+                    {
+                        "partner": partner,
+                        "send": sent,
+                        "receive": received,
+                        "latency": latency,
+                        "intact": first_whole and second_whole,
+                    }
+                )
     return found

@@ -16,7 +16,12 @@ _SITES_SHOWN = 15
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the run's MPICOLL_RUN_DIR")
-    parser.add_argument("--output", type=Path, metavar="DIR", help="where report.html and timeline.json go; by default, beside the records")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="where report.html and timeline.json go; by default, beside the records",
+    )
 
 
 def _render(result: dict[str, Any]) -> str:
@@ -26,7 +31,17 @@ def _render(result: dict[str, Any]) -> str:
         table.append([site["site"], *amounts, f"{site['bytes_per_second'] / 1e9:.2f}"])
     hidden = f"{result['hidden_fraction']:.0%} of the recent communication time was hidden behind computation."
     written = [f"Wrote {path}" for path in result["written"]]
-    return "\n".join([result["verdict"]["text"], *(f"Note: {note}" for note in result["notes"]), "", *common.columns(table), "", hidden, *written])
+    return "\n".join(
+        [
+            result["verdict"]["text"],
+            *(f"Note: {note}" for note in result["notes"]),
+            "",
+            *common.columns(table),
+            "",
+            hidden,
+            *written,
+        ]
+    )
 
 
 def execute(options: argparse.Namespace) -> None:

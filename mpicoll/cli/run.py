@@ -23,9 +23,19 @@ def _widths(text: str) -> list[int]:
 def add_job_flags(parser: argparse.ArgumentParser, job: str) -> None:
     language = job == "torch-lm"
     add = parser.add_argument
-    add("--data", type=Path, metavar="FILE", help=f"{'a text' if language else 'an HDF5, .npz or text'} file; by default, Python's documentation")
+    add(
+        "--data",
+        type=Path,
+        metavar="FILE",
+        help=f"{'a text' if language else 'an HDF5, .npz or text'} file; by default, Python's documentation",
+    )
     add("--steps", type=at_least(0), default=100 if language else 1000, help="the step to train up to (%(default)s)")
-    add("--batch", type=at_least(1), default=4 if language else 128, help="samples per step over all ranks (%(default)s)")
+    add(
+        "--batch",
+        type=at_least(1),
+        default=4 if language else 128,
+        help="samples per step over all ranks (%(default)s)",
+    )
     add("--lr", type=positive, default=5e-5 if language else 1e-3, help="learning rate (%(default)s)")
     add("--seed", type=at_least(0), default=0)
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
@@ -35,7 +45,9 @@ def add_job_flags(parser: argparse.ArgumentParser, job: str) -> None:
     add("--save", type=Path, metavar="FILE", help="write the final weights to HDF5")
     common.add_device_flag(parser)
     if language:
-        add("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder (%(default)s)")
+        add(
+            "--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder (%(default)s)"
+        )
         add("--parallel", choices=("ddp", "fsdp2"), default="ddp")
         add("--context", type=at_least(2), default=64, help="tokens per sample (%(default)s)")
         return
@@ -63,7 +75,9 @@ def _render(result: dict[str, Any]) -> str:
     lines = [f"step {result['steps']}: loss {loss}, held-out accuracy {result['accuracy']:.2%}"]
     if result["step_seconds"]:
         waiting = units.format_seconds(result["communication_wait_seconds"])
-        lines.append(f"a step takes {units.format_seconds(result['step_seconds'])}, and waits {waiting} on communication")
+        lines.append(
+            f"a step takes {units.format_seconds(result['step_seconds'])}, and waits {waiting} on communication"
+        )
     return "\n".join([*lines, f"peak memory per rank: {units.format_bytes(max(result['peak_memory_bytes']))} at most"])
 
 

@@ -32,14 +32,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add("--device", choices=("cpu", "gpu"), help="gpu asks for one GPU for each task")
         for flag in ("--time", "--account", "--partition", "--job-name"):
             add(flag, default="")
-        add("--sbatch", action="append", default=[], metavar="OPTION", help="one more directive, such as --qos=high; may be repeated")
+        add(
+            "--sbatch",
+            action="append",
+            default=[],
+            metavar="OPTION",
+            help="one more directive, such as --qos=high; may be repeated",
+        )
         add("--env", action="append", default=[], metavar="NAME=VALUE", help="may be repeated")
-        add("--wrapper", type=flag_type(shlex.split), default=[], metavar="COMMAND", help="runs each rank, such as a profiler")
-        add("--site", "--profile", metavar="PROFILE", help="a TOML file, or cpu, infiniband-gpu or container (MPICOLL_SITE)")
+        add(
+            "--wrapper",
+            type=flag_type(shlex.split),
+            default=[],
+            metavar="COMMAND",
+            help="runs each rank, such as a profiler",
+        )
+        add(
+            "--site",
+            "--profile",
+            metavar="PROFILE",
+            help="a TOML file, or cpu, infiniband-gpu or container (MPICOLL_SITE)",
+        )
         add("--mpi", help="srun's --mpi=; by default, what the MPI library in use needs")
         add("--max-requeues", type=at_least(0), default=10, metavar="N", help="(%(default)s)")
         warning = 120 if name in run.JOBS else 0
-        add("--warning-seconds", type=at_least(0), default=warning, help="send USR1 this long before the time limit (%(default)s)")
+        add(
+            "--warning-seconds",
+            type=at_least(0),
+            default=warning,
+            help="send USR1 this long before the time limit (%(default)s)",
+        )
         add("--submit", action="store_true")
 
 
@@ -76,18 +98,27 @@ def _describe_job(options: argparse.Namespace, site: profile.Profile) -> script.
         arguments=options.rest,
         tasks_per_node=tasks,
         gpus_per_node=gpus,
-        **{name: getattr(options, name) for name in ("nodes", "cpus_per_task", "time", "account", "partition", "sbatch", "env")},
+        **{
+            name: getattr(options, name)
+            for name in ("nodes", "cpus_per_task", "time", "account", "partition", "sbatch", "env")
+        },
         **{name: getattr(options, name) for name in ("wrapper", "max_requeues", "warning_seconds")},
     )
 
 
 def _submit(text: str) -> str:
     try:
-        done = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, text=True, timeout=_SUBMIT_SECONDS)
+        done = subprocess.run(
+            ["sbatch", "--parsable"], input=text, capture_output=True, text=True, timeout=_SUBMIT_SECONDS
+        )
     except FileNotFoundError:
-        raise LaunchError("--submit needs sbatch, and there is none on the PATH. Without it, the script is printed") from None
+        raise LaunchError(
+            "--submit needs sbatch, and there is none on the PATH. Without it, the script is printed"
+        ) from None
     except subprocess.TimeoutExpired:
-        raise LaunchError(f"sbatch gave no answer in {_SUBMIT_SECONDS} s. See with squeue whether the job was taken") from None
+        raise LaunchError(
+            f"sbatch gave no answer in {_SUBMIT_SECONDS} s. See with squeue whether the job was taken"
+        ) from None
     if done.returncode:
         raise LaunchError(f"sbatch refused the job: {done.stderr.strip()}")
     sys.stderr.write(done.stderr)
@@ -100,6 +131,8 @@ def execute(options: argparse.Namespace) -> None:
     site = profile.load(options.site or settings.site_profile())
     text = script.render(_describe_job(options, site), site)
     if options.submit and common.is_first_rank():
-        common.show(options, {"script": text, "job_id": _submit(text)}, lambda result: f"Submitted batch job {result['job_id']}")
+        common.show(
+            options, {"script": text, "job_id": _submit(text)}, lambda result: f"Submitted batch job {result['job_id']}"
+        )
     else:
         common.show(options, {"script": text}, lambda _: text.rstrip("\n"))

@@ -19,9 +19,15 @@ _HOPELESS = 3.0  # a loser by this factor at 1 MiB or more is not timed on large
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-e", "--maxbytes", type=common.flag_type(units.parse_bytes), default=16 << 20, help="the last size (16M)")
-    parser.add_argument("--seconds", type=common.positive, default=0.15, help="for each collective and size (%(default)s)")
-    parser.add_argument("--collective", action="append", choices=algorithms.ring.KINDS, help="only this one; may be repeated")
+    parser.add_argument(
+        "-e", "--maxbytes", type=common.flag_type(units.parse_bytes), default=16 << 20, help="the last size (16M)"
+    )
+    parser.add_argument(
+        "--seconds", type=common.positive, default=0.15, help="for each collective and size (%(default)s)"
+    )
+    parser.add_argument(
+        "--collective", action="append", choices=algorithms.ring.KINDS, help="only this one; may be repeated"
+    )
     common.add_aggregators_flag(parser)
 
 
@@ -50,9 +56,13 @@ def execute(options: argparse.Namespace) -> None:
             case = measure.Case(comm, kind, size)
             if comm.all_reduce(sum(case.count_wrong(kind in IN_PLACE, algorithm=name) for name in names)):
                 raise Error(f"{kind} of {size} bytes gave wrong results here: run `mpicoll check`")
-            timed = measure.interleave(comm, {name: case.call(kind in IN_PLACE, algorithm=name) for name in names}, case.fill, options.seconds)
+            timed = measure.interleave(
+                comm, {name: case.call(kind in IN_PLACE, algorithm=name) for name in names}, case.fill, options.seconds
+            )
             times = {name: float(np.median(values)) for name, values in timed.items()}
             table.setdefault(kind, []).append((size, times))
             names = [name for name in names if size < 1 << 20 or times[name] < _HOPELESS * min(times.values())]
-    path = on_first(lambda: comm.rank or selection.store_table(folder, group.machine_shape, group.network.table | table))
+    path = on_first(
+        lambda: comm.rank or selection.store_table(folder, group.machine_shape, group.network.table | table)
+    )
     common.show(options, {"path": path, "shape": group.machine_shape, "seconds": table}, _render)

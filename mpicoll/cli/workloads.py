@@ -23,7 +23,9 @@ LARGEST_HEADER = 100 << 20  # the safetensors format's own limit
 def check_fits(nbytes: int, comm: Communicator, what: str) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if comm.all_reduce(nbytes * comm.local_size > memory, op="max"):
-        raise InputError(f"{what} needs {units.format_bytes(nbytes)} on each rank, which is more than a node's memory holds")
+        raise InputError(
+            f"{what} needs {units.format_bytes(nbytes)} on each rank, which is more than a node's memory holds"
+        )
 
 
 def _recorded_calls(folder: Path) -> tuple[list[tuple[records.Label, int, int]], int]:
@@ -44,7 +46,7 @@ def replay(comm: Communicator, options: argparse.Namespace) -> dict[str, Any]:
     calls, ranks = comm.broadcast_object(found)
     distinct = list(dict.fromkeys(calls))
     check_fits(2 * sum(nbytes for _, nbytes, _ in distinct), comm, f"--replay {options.replay}")
-    prepared = {}
+    prepared: dict[Any, measure.Action] = {}
     for call in distinct:
         (kind, op, dtype, _), nbytes, root = call
         if kind == "barrier":
@@ -86,7 +88,9 @@ def like(comm: Communicator, options: argparse.Namespace) -> dict[str, Any]:
     shapes = train.on_every_rank(comm, lambda: _tensor_shapes(options.like))
     count, xp = sum(map(math.prod, shapes.values())), arrays.namespace(comm.device)
     check_fits(8 * count, comm, f"--like {options.like}")
-    lazy = {name: train.Lazy(shape, partial(xp.zeros, shape, dtypes.DTYPES["float32"])) for name, shape in shapes.items()}
+    lazy = {
+        name: train.Lazy(shape, partial(xp.zeros, shape, dtypes.DTYPES["float32"])) for name, shape in shapes.items()
+    }
     with train.Trainer(comm, lazy, _NoUpdate(), check_every=0) as trainer:
 
         def step() -> None:

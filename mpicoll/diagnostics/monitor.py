@@ -80,14 +80,14 @@ class Monitor:
         overdue = seconds - 0.1 * math.log2(self.rank + 1)
         now = time.monotonic()
         if overdue > self.timeout and (now - self._surveyed_at > 1.5 * _SURVEY_SECONDS or overdue > self.timeout + 3):
-            verdict = self._survey(seconds, late, pairwise)
+            verdict = f"{self._survey(seconds, late, pairwise)}\n  The timeout is {self.timeout:g} s."
             for member in self.members if pairwise is None else ():
                 self.channel.send(member, "verdict", self.id, verdict)
             raise CollectiveTimeout(verdict)
         if self.warn_after < overdue < self.timeout - 2 and max(self._warned_at, self._surveyed_at) < now - seconds:
             self._warned_at = now
             verdict = self._survey(seconds, late, pairwise)
-            log.warning("mpicoll, rank %d: %s\n  The deadline is %g s.", self.rank, verdict, self.timeout)
+            log.warning("mpicoll, rank %d: %s\n  The timeout is %g s.", self.rank, verdict, self.timeout)
 
     def check_lost(self, seconds: float, late: Sequence[int], pairwise: str | None = None) -> None:
         lost = {}
@@ -96,9 +96,9 @@ class Monitor:
             departure, since = self._departed.get(rank) or (None, 0.0)
             if departure is None:
                 self._look_for(rank, seconds)
-            elif pairwise is None and departure.completed < self.engine.sequence:
-                lost[rank] = departure
-            elif pairwise is not None and min(seconds, time.monotonic() - since) > _IN_FLIGHT:
+            elif (pairwise is None and departure.completed < self.engine.sequence) or (
+                pairwise is not None and min(seconds, time.monotonic() - since) > _IN_FLIGHT
+            ):
                 lost[rank] = departure
         # A receive from any rank can still be served while one is left.
         if lost and (pairwise is None or "any rank" not in pairwise or len(lost) == len(set(late) - {self.rank})):
@@ -113,7 +113,9 @@ class Monitor:
             self.channel.send(self.members[rank], "watch", self.id)
 
     def _raise_lost(self, lost: dict[int, Departure], call: str) -> NoReturn:
-        first_hand = {rank: gone for rank, gone in lost.items() if gone.how not in ("CollectiveTimeout", "RankLostError")}
+        first_hand = {
+            rank: gone for rank, gone in lost.items() if gone.how not in ("CollectiveTimeout", "RankLostError")
+        }
         if not first_hand:
             passed_on = lost[min(lost)]
             raise getattr(errors, passed_on.how)(passed_on.text)

@@ -10,7 +10,12 @@ from mpicoll.diagnostics.run_summary import Run
 from mpicoll.diagnostics.verdicts import Verdict
 
 _RANKS_DRAWN, _CALLS_DRAWN = 24, 120
-_STATES = {records.RUNNING: "unfinished", records.MISMATCHED: "mismatch", records.BROKE: "failed", records.WAITED: "wait"}
+_STATES = {
+    records.RUNNING: "unfinished",
+    records.MISMATCHED: "mismatch",
+    records.BROKE: "failed",
+    records.WAITED: "wait",
+}
 _decode = cache(records.decode)
 
 
@@ -24,21 +29,42 @@ def _calls(run: Run, number: int, most: int | None = None) -> list[dict[str, Any
             "end": max(ended or rank.heartbeat, started) + offset,
             "name": _decode(label).kind,
             "asynchronous": asynchronous,
-            "args": {"bytes": nbytes, "call": sequence, "site": rank.sites.get(site), "algorithm": _decode(label).route, "state": _STATES.get(state, "done")},
+            "args": {
+                "bytes": nbytes,
+                "call": sequence,
+                "site": rank.sites.get(site),
+                "algorithm": _decode(label).route,
+                "state": _STATES.get(state, "done"),
+            },
         }
-        for started, ended, nbytes, sequence, label, site, state, asynchronous in rank.records[-(most or 0) :][fields].tolist()
+        for started, ended, nbytes, sequence, label, site, state, asynchronous in rank.records[-(most or 0) :][
+            fields
+        ].tolist()
     ]
 
 
 def timeline(run: Run) -> dict[str, Any]:
     """In the trace event format, which ui.perfetto.dev opens."""
-    origin = min((int(r.records["started"][0]) + run.clock_offsets[n] for n, r in run.ranks.items() if len(r.records)), default=0)
+    origin = min(
+        (int(r.records["started"][0]) + run.clock_offsets[n] for n, r in run.ranks.items() if len(r.records)), default=0
+    )
     events: list[dict[str, Any]] = []
     for number, rank in run.ranks.items():
-        events.append({"ph": "M", "pid": number, "name": "process_name", "args": {"name": f"rank {number} on {rank.host}"}})
+        events.append(
+            {"ph": "M", "pid": number, "name": "process_name", "args": {"name": f"rank {number} on {rank.host}"}}
+        )
         for call in _calls(run, number):
             times = {"ts": (call["start"] - origin) / 1e3, "dur": (call["end"] - call["start"]) / 1e3}
-            events.append({"ph": "X", "pid": number, "tid": call["asynchronous"], "name": call["name"], "args": call["args"], **times})
+            events.append(
+                {
+                    "ph": "X",
+                    "pid": number,
+                    "tid": call["asynchronous"],
+                    "name": call["name"],
+                    "args": call["args"],
+                    **times,
+                }
+            )
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
@@ -53,4 +79,6 @@ def html(run: Run, verdict: Verdict) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"bytes": units.format_bytes, "seconds": units.format_seconds}
     template = environment.from_string(resources.files(__package__).joinpath("report.html.j2").read_text("utf-8"))
-    return template.render(run=run, verdict=verdict, sites=run.site_table()[:30], lanes=lanes, start=start, span=max(end - start, 1))
+    return template.render(
+        run=run, verdict=verdict, sites=run.site_table()[:30], lanes=lanes, start=start, span=max(end - start, 1)
+    )

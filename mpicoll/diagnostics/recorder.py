@@ -57,7 +57,18 @@ class Recorder:
         self._memory, self._file = memory, np.frombuffer(memory, records.FILE)
         self._header = self._file["header"]
         now, host = time.monotonic_ns(), socket.gethostname().encode()
-        self._header[0] = (records.MAGIC, records.FORMAT_VERSION, rank, size, os.getpid(), 0, time.time_ns() - now, now, run, host)
+        self._header[0] = (
+            records.MAGIC,
+            records.FORMAT_VERSION,
+            rank,
+            size,
+            os.getpid(),
+            0,
+            time.time_ns() - now,
+            now,
+            run,
+            host,
+        )
         self.sites: list[str] = ["an unknown line"]
         self._site_ids: dict[str, int] = {}
         self._notes_used = 0
@@ -68,7 +79,9 @@ class Recorder:
             core.write_on_signals(os.fsencode(self.folder), path, self._file.ctypes.data, len(memory))
 
     def resume(self, recording: bool = True) -> None:
-        count, ring, sites = (view.ctypes.data for view in (self._header["count"], self._file["records"], self._file["sites"]))
+        count, ring, sites = (
+            view.ctypes.data for view in (self._header["count"], self._file["records"], self._file["sites"])
+        )
         core.start_recording(count, ring, records.CAPACITY if recording else 0, sites, self._name_site)
 
     def _name_site(self, frame: FrameType) -> int:

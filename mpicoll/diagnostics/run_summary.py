@@ -38,14 +38,18 @@ class Run:
             if site < records.SITES and (totals := rank.totals[site].item())[0] > 0:
                 self._sites[name] = [a + b for a, b in zip(self._sites.get(name, (0, 0, 0, 0)), (*totals, 1))]
         self.groups = rank.groups | self.groups
-        state, started, group, sequence = (rank.records[field].copy() for field in ("state", "started", "group", "sequence"))
+        state, started, group, sequence = (
+            rank.records[field].copy() for field in ("state", "started", "group", "sequence")
+        )
         durations, succeeded = rank.records["ended"] - started, state == records.SUCCEEDED
         asynchronous = int(durations @ (succeeded & (rank.records["asynchronous"] > 0)))
-        blocking, exposed = int(durations @ succeeded) - asynchronous, int(durations @ (state == records.WAITED))
+        blocking, exposed = (int(durations @ succeeded) - asynchronous, int(durations @ (state == records.WAITED)))
         self._blocking, self._asynchronous = self._blocking + blocking, self._asynchronous + asynchronous
         self._exposed += min(exposed, asynchronous)
         if len(started) > 1:
-            self.blocked_share[rank.rank] = min((blocking + exposed) / max(int(started[-1] - started[0] + max(durations[-1], 0)), 1), 1)
+            self.blocked_share[rank.rank] = min(
+                (blocking + exposed) / max(int(started[-1] - started[0] + max(durations[-1], 0)), 1), 1
+            )
 
         waited = (np.maximum(rank.records["agreed"] - started, 0) / 1e9).astype(np.float32)
         collective = (sequence > 0) & (state != records.RUNNING) & (state != records.BROKE)
@@ -67,10 +71,16 @@ class Run:
     def site_table(self) -> list[dict[str, Any]]:
         """Means over the ranks that called from each line, the costliest first."""
         rows = [
-            {"site": site, "calls": calls // ranks, "bytes": nbytes // ranks, "seconds": ns / ranks / 1e9, "bytes_per_second": nbytes / max(ns, 1) * 1e9}
+            {
+                "site": site,
+                "calls": calls // ranks,
+                "bytes": nbytes // ranks,
+                "seconds": ns / ranks / 1e9,
+                "bytes_per_second": nbytes / max(ns, 1) * 1e9,
+            }
             for site, (calls, nbytes, ns, ranks) in self._sites.items()
         ]
-        return sorted(rows, key=lambda row: -row["seconds"])  # type: ignore[operator]
+        return sorted(rows, key=lambda row: -row["seconds"])
 
     def hidden_fraction(self) -> float:
         return (self._asynchronous - self._exposed) / max(self._asynchronous + self._blocking, 1)

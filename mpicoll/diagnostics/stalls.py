@@ -40,7 +40,9 @@ def _diagnose(rank: int, status: Status | None, stopped: bool, waiting: set[int]
     if stopped:
         return Finding(rank, "stopped", "is stopped, by SIGSTOP or a debugger")
     if status is None:
-        return Finding(rank, "unreachable", "is unreachable: its node or link is down, or it is frozen or holds the GIL")
+        return Finding(
+            rank, "unreachable", "is unreachable: its node or link is down, or it is frozen or holds the GIL"
+        )
     if status.departure:
         return Finding(rank, "left", describe_departure(status.departure))
     if status.activities:
@@ -56,10 +58,7 @@ def _diagnose(rank: int, status: Status | None, stopped: bool, waiting: set[int]
 
 
 def find_culprits(
-    statuses: Mapping[int, Status | None],
-    world_ranks: Sequence[int],
-    workers: int,
-    sequence: int | None,
+    statuses: Mapping[int, Status | None], world_ranks: Sequence[int], workers: int, sequence: int | None
 ) -> list[Finding]:
     """The ranks that have not entered call `sequence`. With None, all that were surveyed."""
     stopped = {rank for status in statuses.values() if status for rank in status.stopped}

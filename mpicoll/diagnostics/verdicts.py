@@ -51,7 +51,12 @@ def _divergence(run: Run, group: int, sequence: int) -> str:
             break
         first, calls = first - 1, earlier
     lines = group_by_text((rank, _call(run, rank, record)) for rank, record in calls.items())
-    text = "\n  ".join([f"\nThe ranks have called from different lines since call {first}, as after a skipped or swapped call:", *lines])
+    text = "\n  ".join(
+        [
+            f"\nThe ranks have called from different lines since call {first}, as after a skipped or swapped call:",
+            *lines,
+        ]
+    )
     return text if calls else ""
 
 
@@ -61,7 +66,9 @@ def _exception(run: Run) -> Verdict | None:
         return None
     rank, event = raised[0]
     others = f" Then {name_ranks(r for r, _ in raised[1:])} raised too." if raised[1:] else ""
-    return Verdict("exception", [rank], f"Rank {rank} failed first, with {event['text']}{event.get('place', '')}.{others}")
+    return Verdict(
+        "exception", [rank], f"Rank {rank} failed first, with {event['text']}{event.get('place', '')}.{others}"
+    )
 
 
 def _mismatch(run: Run) -> Verdict | None:
@@ -75,7 +82,9 @@ def _mismatch(run: Run) -> Verdict | None:
             return Verdict("mismatch", [rank], f"The ranks diverged: {event['text']}")
         members = run.members(event["group"])
         odd = [members[index] for index in event.get("odd", ()) if index < len(members)]
-        return Verdict("mismatch", odd, f"The ranks diverged: {event['text']}{_divergence(run, event['group'], event['sequence'])}")
+        return Verdict(
+            "mismatch", odd, f"The ranks diverged: {event['text']}{_divergence(run, event['group'], event['sequence'])}"
+        )
     return None
 
 
@@ -95,7 +104,11 @@ def _stall(run: Run) -> Verdict | None:
         if cause == "unreachable":  # the two sides of a cut blame each other, and the smaller is the one cut off
             blamed = [e["causes"] for _, e in _events(run, "stall") if e["causes"]]
             rank, event = next((r, e) for r, e in _events(run, "stall") if e["causes"] == min(blamed, key=len))
-        return Verdict(cause, [culprit for culprit, _ in event["causes"]], f"The run stalled. Rank {rank} found that {event['text']}")
+        return Verdict(
+            cause,
+            [culprit for culprit, _ in event["causes"]],
+            f"The run stalled. Rank {rank} found that {event['text']}",
+        )
     return None
 
 
@@ -107,8 +120,15 @@ def _killed(run: Run) -> Verdict | None:
     beats = {number: run.ranks[number].heartbeat + run.clock_offsets[number] for number in run.ranks}
     if frozen := [number for number in ended if beats[number] < max(beats.values()) - _FROZEN_NANOSECONDS]:
         ago = format_seconds((max(beats.values()) - min(beats[number] for number in frozen)) / 1e9)
-        return Verdict("died", frozen, f"{name_ranks(frozen).capitalize()} died or froze first, {ago} before the last sign of the others.")
-    unfinished = {n: run.ranks[n].records[np.isin(run.ranks[n].records["state"], (records.RUNNING, records.BROKE))] for n in run.ranks}
+        return Verdict(
+            "died",
+            frozen,
+            f"{name_ranks(frozen).capitalize()} died or froze first, {ago} before the last sign of the others.",
+        )
+    unfinished = {
+        n: run.ranks[n].records[np.isin(run.ranks[n].records["state"], (records.RUNNING, records.BROKE))]
+        for n in run.ranks
+    }
     inside = {number: calls[0] for number, calls in unfinished.items() if len(calls)}
     places = Counter((int(call["group"]), int(call["sequence"])) for call in inside.values() if call["sequence"])
     for (group, sequence), _ in sorted(places.items(), key=lambda item: (-item[1], -item[0][1])):
@@ -118,11 +138,28 @@ def _killed(run: Run) -> Verdict | None:
             waited = (beats[waiter] - run.clock_offsets[waiter] - int(arrived[waiter]["started"])) / 1e9
             where = f"{_call(run, waiter, arrived[waiter])}, call {sequence} on {run.group_name(group)}"
             if elsewhere := [rank for rank in late if rank in inside and waited > 1]:
-                other = f"{_call(run, elsewhere[0], inside[elsewhere[0]])} on {run.group_name(int(inside[elsewhere[0]]['group']))}"
-                return Verdict("deadlock", elsewhere, f"A deadlock: {name_ranks(arrived)} waited in {where}, and {name_ranks(elsewhere)} in {other}.")
+                other = (
+                    f"{_call(run, elsewhere[0], inside[elsewhere[0]])} on "
+                    f"{run.group_name(int(inside[elsewhere[0]]['group']))}"
+                )
+                return Verdict(
+                    "deadlock",
+                    elsewhere,
+                    f"A deadlock: {name_ranks(arrived)} waited in {where}, and {name_ranks(elsewhere)} in {other}.",
+                )
             if waited > 1:
-                return Verdict("slow", late, f"The job was ended after {name_ranks(arrived)} had waited {waited:.0f} s for {name_ranks(late)} in {where}.")
-            return Verdict("died", late, f"{name_ranks(late).capitalize()} most likely died first, and never reached {where}, where the others were.")
+                return Verdict(
+                    "slow",
+                    late,
+                    f"The job was ended after {name_ranks(arrived)} had waited "
+                    f"{waited:.0f} s for {name_ranks(late)} in {where}.",
+                )
+            return Verdict(
+                "died",
+                late,
+                f"{name_ranks(late).capitalize()} most likely died first, "
+                f"and never reached {where}, where the others were.",
+            )
     straggler = _straggler(run)
     text = f"{name_ranks(ended).capitalize()} did not exit: the job was killed from outside, or is still running."
     return straggler._replace(text=f"{straggler.text} {text}") if straggler else Verdict("killed", [], text)
@@ -137,7 +174,9 @@ def _straggler(run: Run) -> Verdict | None:
         if len(waits) < 2 or count < _LEAST_CALLS:
             continue
         cuts = np.arange(_PARTS) * count // _PARTS
-        parts = np.array([np.add.reduceat(own.seconds[first - own.first_sequence :][:count], cuts) for own in waits.values()])
+        parts = np.array(
+            [np.add.reduceat(own.seconds[first - own.first_sequence :][:count], cuts) for own in waits.values()]
+        )
         lost[[rank % run.size for rank in waits]] += np.quantile(parts, 0.6, axis=0, method="higher") - parts
         span = max(span, count * float(np.median([own.pace for own in waits.values()])))
     steady = (lost > _STRAGGLING * span / _PARTS).sum(axis=1) >= _PARTS - 1
@@ -145,7 +184,10 @@ def _straggler(run: Run) -> Verdict | None:
         return None
     ranks, cost = np.flatnonzero(steady).tolist(), float(lost[steady].sum(axis=1).max())
     hosts = ", ".join(list(dict.fromkeys(run.ranks[rank].host for rank in ranks))[:4])
-    text = f"{name_ranks(ranks).capitalize()} (on {hosts}) held the others up, at a cost of {format_seconds(cost)} in the last {format_seconds(span)} ({cost / span:.0%})."
+    text = (
+        f"{name_ranks(ranks).capitalize()} (on {hosts}) held the others up, "
+        f"at a cost of {format_seconds(cost)} in the last {format_seconds(span)} ({cost / span:.0%})."
+    )
     return Verdict("straggler", ranks, text)
 
 

@@ -49,6 +49,9 @@ class Watchdog:
         """More requests are likely to follow one, and each should not wait for a whole tick."""
         self._hurried_until = time.monotonic() + 1
 
+    def fall_silent(self) -> bool:
+        return sum(not channel.fall_silent() for channel in self.channels) == 0
+
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(2)

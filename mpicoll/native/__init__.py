@@ -1,7 +1,7 @@
 """The C core, and the tables through which Python talks to it."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import chain
 from typing import Any, NamedTuple
@@ -44,10 +44,14 @@ def table(rows: Iterable[Iterable[int]]) -> bytes:
 
 
 def make_plan(
-    spans: Iterable[tuple[int, int]] = (), steps: Sequence[Step] = (), notice: bytes = b"", **fields: int
+    route: Route,
+    fields: Mapping[str, int],
+    spans: Iterable[tuple[int, int]] = (),
+    steps: Sequence[Step] = (),
+    notice: bytes = b"",
 ) -> core.Plan:
     flat = ((*step[:3], *step.to, *step.source, *step[5:]) for step in steps)
-    return core.Plan(table(spans), table(flat), notice, **fields)
+    return core.Plan(table(spans), table(flat), notice, route=route, **fields)
 
 
 def kernel_fields(op: str, dtype: str) -> dict[str, int]:

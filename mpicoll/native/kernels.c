@@ -18,7 +18,9 @@ typedef uint32_t Pair __attribute__((aligned(2), may_alias));
 
 /* The CPU's string copy writes whole cache lines without reading them first, so a line that a peer
  * holds need not cross to this core. Between cache domains that is several times faster than a loop. */
+#ifdef __x86_64__
 static bool fast_string_copies;
+#endif
 enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
 
 #define NEGLIGIBLE 1e-36f

@@ -19,7 +19,9 @@ def _turns_infiniband_off() -> list[str]:
         "NCCL_NET": foreign("NCCL_NET").lower() == "socket",
         "FI_PROVIDER": foreign("FI_PROVIDER") in ("tcp", "sockets"),
         "OMPI_MCA_pml": foreign("OMPI_MCA_pml") == "ob1" and "tcp" in foreign("OMPI_MCA_btl").split(","),
-        "UCX_TLS": "ib" in listed if transports.startswith("^") else bool(transports) and not set(listed) & set(_RDMA_TRANSPORTS),
+        "UCX_TLS": "ib" in listed
+        if transports.startswith("^")
+        else bool(transports) and not set(listed) & set(_RDMA_TRANSPORTS),
     }
     return [f"{name}={foreign(name)}" for name, is_off in settings.items() if is_off]
 
@@ -30,7 +32,10 @@ def warnings(machine: Machine, cores_of: Mapping[int, list[int]]) -> list[str]:
     for cores in {frozenset(cores) for cores in cores_of.values()} | {frozenset().union(*cores_of.values())}:
         confined = [rank for rank, own in cores_of.items() if cores.issuperset(own)]
         if len(confined) > len(cores):
-            found.append(f"{name_ranks(confined)} share {len(cores)} core{'s' * (len(cores) > 1)}: start fewer ranks, or bind them apart")
+            found.append(
+                f"{name_ranks(confined)} share {len(cores)} core{'s' * (len(cores) > 1)}: "
+                "start fewer ranks, or bind them apart"
+            )
     ports = [port for nic in machine.nics for port in nic.ports]
     found += [f"{port.kind} port {port.name} is down" for port in ports if not port.up]
     if any(port.kind == "infiniband" and port.up for port in ports):
@@ -52,4 +57,7 @@ def sharp(machine: Machine) -> dict[str, str]:
         collnet = "not available: NCCL's SHARP plugin (libnccl-net, libsharp_coll) is not on the library path"
     else:
         collnet = "available if the switches run SHARP: MPICOLL_SHARP=1 turns it on"
-    return {"nvls": "available" if switched else "not available: it needs Hopper or later GPUs on an NVSwitch", "collnet": collnet}
+    return {
+        "nvls": "available" if switched else "not available: it needs Hopper or later GPUs on an NVSwitch",
+        "collnet": collnet,
+    }

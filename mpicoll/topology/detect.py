@@ -31,7 +31,9 @@ def _parse_cores(text: str) -> list[int]:
 
 def _pci_place(device: Path) -> tuple[str, int | None, tuple[str, ...]]:
     """A device's bus id, NUMA domain and bridges. A virtual one has none of them."""
-    chain = [folder for folder in reversed([device.resolve(), *device.resolve().parents]) if _BUS_ID.fullmatch(folder.name)]
+    chain = [
+        folder for folder in reversed([device.resolve(), *device.resolve().parents]) if _BUS_ID.fullmatch(folder.name)
+    ]
     if not chain:
         return "", None, ()
     numa = _number(chain[-1] / "numa_node")
@@ -43,7 +45,9 @@ def _rdma_ports(device: Path) -> list[Port]:
     for port in sorted(device.glob("ports/*")):
         kind = "infiniband" if _text(port / "link_layer") == "InfiniBand" else "roce"
         gigabits = _number(port / "rate")
-        ports.append(Port(f"{device.name}:{port.name}", kind, gigabits and gigabits * 1e9 / 8, "ACTIVE" in _text(port / "state")))
+        ports.append(
+            Port(f"{device.name}:{port.name}", kind, gigabits and gigabits * 1e9 / 8, "ACTIVE" in _text(port / "state"))
+        )
     return ports
 
 

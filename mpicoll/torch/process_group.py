@@ -14,7 +14,16 @@ from mpicoll.handles import Handle
 from mpicoll.torch.work import Completer, Work
 from mpicoll.torch_entry import NAME, calling_frame
 
-_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "BAND": "band", "BOR": "bor", "BXOR": "bxor"}
+_OPS = {
+    "SUM": "sum",
+    "AVG": "avg",
+    "PRODUCT": "prod",
+    "MIN": "min",
+    "MAX": "max",
+    "BAND": "band",
+    "BOR": "bor",
+    "BXOR": "bxor",
+}
 _SEPARATE_BYTES = 256 << 10  # from here a call for each tensor of a list costs less than packing them
 
 
@@ -73,7 +82,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, comm: Communicator, store: dist.Store, owned: Any = None) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.size)
         self.comm, self._store, self._owned, self._completer = comm, store, owned, Completer()
         self._name = self._description = ""
         self._deferred: list[tuple[Callable[[], Handle], list[Handle]]] = []
@@ -87,7 +96,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors, batch = [tensors] if isinstance(tensors, Tensor) else tensors, _Batch(self.comm, opts)
         for tensor in tensors:
             if tensor.is_sparse:
@@ -101,24 +110,31 @@ class ProcessGroup(dist.ProcessGroup):
         if len(set(shapes)) > 1 or op not in ("sum", "avg"):
             raise ValueError(f"a sparse all_reduce needs one shape, and SUM or AVG. The ranks have {shapes}")
         own = tensor.detach().coalesce()
-        indices, values = self.comm.all_gather(own.indices(), counts="auto", axis=1), self.comm.all_gather(own.values(), counts="auto")
+        indices, values = (
+            self.comm.all_gather(own.indices(), counts="auto", axis=1),
+            self.comm.all_gather(own.values(), counts="auto"),
+        )
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
         with torch.no_grad():
             tensor.copy_(total / self.comm.size if op == "avg" else total)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
-        if len(tensors) < 2 or len({(t.dtype, t.device) for t in tensors}) > 1 or any(t.is_sparse or t.nbytes >= _SEPARATE_BYTES for t in tensors):
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        if (
+            len(tensors) < 2
+            or len({(t.dtype, t.device) for t in tensors}) > 1
+            or any(t.is_sparse or t.nbytes >= _SEPARATE_BYTES for t in tensors)
+        ):
             return self.allreduce(tensors, opts)
         batch = _Batch(self.comm, opts)
         batch.call("all_reduce", _joined(tensors), op=_op(opts), out=batch.flat_output(tensors))
         return self._work(batch, tensors)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         batch = _Batch(self.comm, opts)
         batch.call("reduce", tensors[0], root=opts.rootRank, op=_op(opts))
         return self._work(batch, tensors)
 
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         tensors, batch = [tensors] if isinstance(tensors, Tensor) else tensors, _Batch(self.comm, opts)
         for tensor in tensors:
             batch.call("broadcast", _movable(tensor), root=getattr(opts, "rootRank", opts))
@@ -132,7 +148,7 @@ class ProcessGroup(dist.ProcessGroup):
         else:
             batch.call("all_gather", _flat(tensor), counts=_sizes(outputs), out=batch.flat_output(outputs))
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         if isinstance(input_tensors, Tensor):
             output_tensors, input_tensors = [output_tensors], [input_tensors]
         batch = _Batch(self.comm, opts)
@@ -140,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._gather_into(batch, outputs, tensor)
         return self._work(batch, [output for outputs in output_tensors for output in outputs])
 
-    def allgather_coalesced(self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather_coalesced(self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None) -> Work:
         """`output_lists` has a list for each rank."""
         return self.allgather([list(outputs) for outputs in zip(*output_lists)], input_list, opts)
 
@@ -153,7 +169,7 @@ class ProcessGroup(dist.ProcessGroup):
             batch.call("all_gather", _flat(tensor), out=batch.flat_output([output]))
         return self._work(batch, outputs)
 
-    def reduce_scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = None) -> Work:
         batch = _Batch(self.comm, opts)
         for output, inputs in zip(output_tensors, input_tensors, strict=True):
             flat = batch.flat_output([output])
@@ -173,30 +189,49 @@ class ProcessGroup(dist.ProcessGroup):
             batch.call("reduce_scatter", _flat(tensor), op=_op(opts), out=batch.flat_output([output]))
         return self._work(batch, outputs)
 
-    def gather(self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any) -> Work:
         batch, outputs = _Batch(self.comm, opts), output_tensors[0] if output_tensors else []
-        batch.call("gather", _flat(input_tensors[0]), root=opts.rootRank, out=batch.flat_output(outputs) if outputs else None)
+        batch.call(
+            "gather", _flat(input_tensors[0]), root=opts.rootRank, out=batch.flat_output(outputs) if outputs else None
+        )
         return self._work(batch, outputs)
 
-    def scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any) -> Work:
         batch = _Batch(self.comm, opts)
         out = batch.flat_output(output_tensors)
         # A receiver's x gives only the shape, so a view with no memory of its own will do.
-        whole = _joined(input_tensors[0]) if input_tensors and input_tensors[0] else out.new_empty(1).expand(out.numel() * self.comm.size)
+        whole = (
+            _joined(input_tensors[0])
+            if input_tensors and input_tensors[0]
+            else out.new_empty(1).expand(out.numel() * self.comm.size)
+        )
         batch.call("scatter", whole, root=opts.rootRank, out=out)
         return self._work(batch, output_tensors)
 
-    def alltoall(self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: Any = None) -> Work:
         batch = _Batch(self.comm, opts)
-        self._exchange(batch, _joined(input_tensors), _sizes(input_tensors), batch.flat_output(output_tensors), _sizes(output_tensors))
+        self._exchange(
+            batch,
+            _joined(input_tensors),
+            _sizes(input_tensors),
+            batch.flat_output(output_tensors),
+            _sizes(output_tensors),
+        )
         return self._work(batch, output_tensors)
 
-    def all_to_all_single(self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = None) -> Work:
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = None
+    ) -> Work:
         def counts(tensor: Tensor, splits: list[int]) -> list[int]:
-            return [rows * math.prod(tensor.shape[1:]) for rows in splits or [len(tensor) // self.comm.size] * self.comm.size]
+            return [
+                rows * math.prod(tensor.shape[1:])
+                for rows in splits or [len(tensor) // self.comm.size] * self.comm.size
+            ]
 
         batch = _Batch(self.comm, opts)
-        self._exchange(batch, _flat(input), counts(input, input_splits), batch.flat_output([output]), counts(output, output_splits))
+        self._exchange(
+            batch, _flat(input), counts(input, input_splits), batch.flat_output([output]), counts(output, output_splits)
+        )
         return self._work(batch, [output])
 
     def _exchange(self, batch: _Batch, x: Tensor, sent: list[int], out: Tensor, expected: list[int]) -> None:
@@ -206,10 +241,10 @@ class ProcessGroup(dist.ProcessGroup):
         if not batch.asynchronous:
             batch.handles.pop().wait()
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         batch, usual = _Batch(self.comm, opts), self.comm.timeout
         seconds = opts.timeout.total_seconds() if opts is not None else 0
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         if batch.asynchronous and seconds <= 0:
             batch.handles.append(self.comm.barrier(async_op=True))
@@ -222,13 +257,21 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(batch, [])
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
-        return self._message(partial(self.comm.send, _flat(tensors[0]), dstRank, tag=tag, async_op=True), _Batch(self.comm, None), tensors)
+        return self._message(
+            partial(self.comm.send, _flat(tensors[0]), dstRank, tag=tag, async_op=True),
+            _Batch(self.comm, None),
+            tensors,
+        )
 
     def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int = 0) -> Work:
         from mpi4py import MPI
 
         batch, status = _Batch(self.comm, None), MPI.Status()
-        work = self._message(partial(self.comm.recv, batch.flat_output(tensors), srcRank, tag=tag, status=status, async_op=True), batch, tensors)
+        work = self._message(
+            partial(self.comm.recv, batch.flat_output(tensors), srcRank, tag=tag, status=status, async_op=True),
+            batch,
+            tensors,
+        )
         work.status = status
         return work
 
@@ -293,7 +336,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     # The names that these had before torch 2.13, which libraries still call.
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
-    _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
+    _reduce_scatter_base, reduce_scatter_tensor_coalesced = (reduce_scatter_single, reduce_scatter_single_coalesced)
     alltoall_base = all_to_all_single
 
 

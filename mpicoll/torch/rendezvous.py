@@ -23,7 +23,12 @@ from mpicoll.train import on_every_rank
 def _lobby() -> Communicator:
     """All ranks, for setting up. It outlasts the process groups."""
     lobby = mpicoll.init()
-    places = {"RANK": lobby.rank, "WORLD_SIZE": lobby.size, "LOCAL_RANK": lobby.local_rank, "LOCAL_WORLD_SIZE": lobby.local_size}
+    places = {
+        "RANK": lobby.rank,
+        "WORLD_SIZE": lobby.size,
+        "LOCAL_RANK": lobby.local_rank,
+        "LOCAL_WORLD_SIZE": lobby.local_size,
+    }
     for name, value in places.items():
         os.environ.setdefault(name, str(value))
     return lobby
@@ -50,7 +55,10 @@ def meet(url: str, for_mpicoll: bool, timeout: timedelta | None) -> Iterator[tup
         # torch's own backends use sockets anyway, and call their store from threads of their own.
         host = lobby.broadcast_object("127.0.0.1" if lobby.local_size == lobby.size else socket.gethostname())
         server = on_every_rank(
-            lobby, lambda: None if lobby.rank else dist.TCPStore(host, 0, lobby.size, True, timeout, wait_for_workers=False), LaunchError, (RuntimeError,)
+            lobby,
+            lambda: None if lobby.rank else dist.TCPStore(host, 0, lobby.size, True, timeout, wait_for_workers=False),
+            LaunchError,
+            (RuntimeError,),
         )
         port = lobby.broadcast_object(server.port if server else None)
         store = server or dist.TCPStore(host, port, lobby.size, False, timeout)
@@ -65,14 +73,16 @@ def _wait_for_members(members: list[int]) -> None:
         return
     for member in members[1:]:
         if not np.array_equal(lobby.recv(None, member), token):
-            raise mpicoll.MismatchError(f"rank {member} is making another group than {members}: call new_group in one order on all ranks")
+            raise mpicoll.MismatchError(
+                f"rank {member} is making another group than {members}: call new_group in one order on all ranks"
+            )
     for member in members[1:]:
         lobby.send(token, member)
 
 
 def create_group(options: Any, _: Any = None) -> ProcessGroup:
     """Only the group's members get here."""
-    members, world, seconds = list(options.global_ranks_in_group), _lobby().mpi, options.timeout.total_seconds()
+    members, world, seconds = (list(options.global_ranks_in_group), _lobby().mpi, options.timeout.total_seconds())
     if not members:
         _check_place(options.group_rank, options.group_size)
         return ProcessGroup(mpicoll.init(timeout=seconds), options.store)

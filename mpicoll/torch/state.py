@@ -32,14 +32,23 @@ class TorchState:
         for name, weights in model.named_parameters():
             # AdamW would make its state at its first step, too late for a checkpoint to fill it.
             state = optimizer.state[weights]
-            state.update({"step": torch.zeros((), device=weights.device), **{key: torch.zeros_like(weights) for key in _MOMENTS}})
+            state.update(
+                {"step": torch.zeros((), device=weights.device), **{key: torch.zeros_like(weights) for key in _MOMENTS}}
+            )
             self.layout.append(Parameter(name, tuple(weights.shape), "float32", False, (name,)))
-            bucket, owned = Bucket(len(self.stores), self.layout[-1:], comm.size, 1), slice(0, math.prod(weights.shape))
+            bucket, owned = (
+                Bucket(len(self.stores), self.layout[-1:], comm.size, 1),
+                slice(0, math.prod(weights.shape)),
+            )
             if isinstance(weights, DTensor):  # FSDP2 cuts along the first axis, so a shard is one run
                 bucket.counts = comm.all_gather(_local(weights).size).tolist()
                 bucket.cuts = list(accumulate(bucket.counts, initial=0))
                 owned = bucket.shard(comm.rank)
-            self.stores.append(Holding(bucket, bucket.shard(comm.rank), owned, _local(weights), [_local(state[key]) for key in _MOMENTS]))
+            self.stores.append(
+                Holding(
+                    bucket, bucket.shard(comm.rank), owned, _local(weights), [_local(state[key]) for key in _MOMENTS]
+                )
+            )
 
     @property
     def waited_seconds(self) -> float:
@@ -52,7 +61,7 @@ class TorchState:
         self.progress = Progress(steps, steps, self.progress.samples_seen + samples)
 
     def check_between_steps(self) -> None:
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     def restore(self, progress: Progress) -> None:

@@ -21,7 +21,10 @@ class _Desk:
         self._parked: list[tuple[int, int, list[str]]] = []
         self._replies: dict[int, Any] = {}
         self._lock = threading.RLock()
-        watchdog.handlers |= {"store": self._serve, "stored": lambda _, ticket, reply: self._replies.update({ticket: reply})}
+        watchdog.handlers |= {
+            "store": self._serve,
+            "stored": lambda _, ticket, reply: self._replies.update({ticket: reply}),
+        }
 
     def request(self, seconds: float, action: str, keys: list[str], *values: Any) -> Any:
         ticket = next(self._tickets)

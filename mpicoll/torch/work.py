@@ -44,7 +44,7 @@ class Completer:
 
 @cache
 def _callback_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _value_or_raise(future: Any) -> Any:
@@ -57,7 +57,11 @@ class Work(dist.Work):
     """`finish` copies results to where torch wants them, once, after the handles are done."""
 
     def __init__(
-        self, completer: Completer, handles: Sequence[Handle], tensors: list[torch.Tensor], finish: Callable[[], Any] | None = None
+        self,
+        completer: Completer,
+        handles: Sequence[Handle],
+        tensors: list[torch.Tensor],
+        finish: Callable[[], Any] | None = None,
     ) -> None:
         super().__init__()
         self._completer, self._handles, self._tensors, self._finish = completer, handles, tensors, finish
@@ -73,7 +77,9 @@ class Work(dist.Work):
             until = time.monotonic() + timeout.total_seconds()
             polling.poll(lambda: all(handle.done() for handle in self._handles) or time.monotonic() > until)
             if not all(handle.done() for handle in self._handles):
-                raise CollectiveTimeout(f"the call is not done after {timeout.total_seconds():g} s. It goes on, and can be waited for again")
+                raise CollectiveTimeout(
+                    f"the call is not done after {timeout.total_seconds():g} s. It goes on, and can be waited for again"
+                )
         with self._lock:
             try:
                 for handle in self._handles:
@@ -109,7 +115,7 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         if self._future is None:
             devices = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
-            inner: Any = torch.futures.Future(devices=devices or None)  # type: ignore[arg-type]
+            inner: Any = torch.futures.Future(devices=devices or None)
             # Future.set_exception crashes DDP, so the error is raised in a callback.
             self._future = inner.then(_value_or_raise)
 

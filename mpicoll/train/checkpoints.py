@@ -57,7 +57,9 @@ class Damaged(CheckpointError):
 
 
 def on_first_rank(comm: Communicator, work: Callable[[], T], heading: str) -> T:
-    result: T = comm.broadcast_object(on_every_rank(comm, lambda: None if comm.rank else work(), CheckpointError, heading=heading))
+    result: T = comm.broadcast_object(
+        on_every_rank(comm, lambda: None if comm.rank else work(), CheckpointError, heading=heading)
+    )
     return result
 
 
@@ -110,12 +112,16 @@ class Checkpoints:
                 "pieces": comm.gather_object(pieces),
                 "block": BLOCK,
             }
-            final = on_first_rank(comm, lambda: shelf.publish(draft, trainer.progress.steps, content, FORMAT_VERSION), heading)
+            final = on_first_rank(
+                comm, lambda: shelf.publish(draft, trainer.progress.steps, content, FORMAT_VERSION), heading
+            )
         except CheckpointError:
             if comm.rank == 0:
                 shelf.discard(draft)
             raise
-        on_first_rank(comm, lambda: shelf.prune(self.keep), "the checkpoint is saved, but old ones could not be removed: ")
+        on_first_rank(
+            comm, lambda: shelf.prune(self.keep), "the checkpoint is saved, but old ones could not be removed: "
+        )
         return final
 
     def _write_shard(self, draft: Path) -> dict[str, Any]:
@@ -127,7 +133,9 @@ class Checkpoints:
                     for slot, array in _slots(self.trainer, store):
                         values = _storable(store.in_shard(array)[within])
                         file[f"{slot}/{number}"] = values
-                        checksums[slot] = [zlib.crc32(values[at : at + BLOCK].data) for at in range(0, values.size, BLOCK)]
+                        checksums[slot] = [
+                            zlib.crc32(values[at : at + BLOCK].data) for at in range(0, values.size, BLOCK)
+                        ]
                     stop = start + within.stop - within.start
                     pieces[parameter.name] = {"dataset": number, "start": start, "stop": stop, "crc32": checksums}
         return pieces
@@ -139,7 +147,9 @@ class Checkpoints:
         entries = on_first_rank(self.comm, self._shelf.entries, f"cannot read {folder}: ")
         candidates = [entry for entry in reversed(entries) if step in (None, entry.step)]
         if step is not None and not candidates:
-            raise CheckpointError(f"{folder} has no checkpoint of step {step}. It has {[entry.step for entry in entries]}")
+            raise CheckpointError(
+                f"{folder} has no checkpoint of step {step}. It has {[entry.step for entry in entries]}"
+            )
         for entry in candidates:
             try:
                 return self._restore(entry.path)
@@ -170,7 +180,9 @@ class Checkpoints:
             if saved.get(name) != ours.get(name)
         ]
         if tuple(content["state"]) != self.trainer.state_names:
-            differences.append(f"the optimizer keeps {tuple(content['state'])} there and {self.trainer.state_names} here")
+            differences.append(
+                f"the optimizer keeps {tuple(content['state'])} there and {self.trainer.state_names} here"
+            )
         if differences:
             raise CheckpointError(f"{path} holds a different model: {'; '.join(differences[:3])}")
 
@@ -178,9 +190,13 @@ class Checkpoints:
         block = content["block"]
         with ExitStack() as stack:
             opened = cache(lambda name: stack.enter_context(storage.open_hdf5(path / Path(name).name)))
-            for store, (parameter, start, within) in ((s, p) for s in self.trainer.stores for p in s.bucket.pieces(s.owned)):
+            for store, (parameter, start, within) in (
+                (s, p) for s in self.trainer.stores for p in s.bucket.pieces(s.owned)
+            ):
                 stop = start + within.stop - within.start
-                holders = [(name, pieces.get(parameter.name)) for name, pieces in zip(content["files"], content["pieces"])]
+                holders = [
+                    (name, pieces.get(parameter.name)) for name, pieces in zip(content["files"], content["pieces"])
+                ]
                 for name, piece in ((n, p) for n, p in holders if p and p["start"] < stop and start < p["stop"]):
                     first = max(start - piece["start"], 0) // block
                     for slot, array in _slots(self.trainer, store):
@@ -205,8 +221,8 @@ def save_weights(trainer: State, path: str | os.PathLike[str]) -> None:
     draft = final.with_name(f".{final.name}.{secrets.token_hex(4)}.tmp")
     together = partial(on_every_rank, comm, raises=CheckpointError, catches=_DAMAGE, heading=f"cannot write {final}: ")
     with ExitStack() as cleanup, ExitStack() as stack:
-        cleanup.callback(lambda: draft.exists() and draft.unlink())
-        file = together(lambda: None if comm.rank else stack.enter_context(storage.new_hdf5(draft)))
+        cleanup.callback(lambda: os.remove(draft) if os.path.exists(draft) else None)
+        file: Any = together(lambda: None if comm.rank else stack.enter_context(storage.new_hdf5(draft)))
 
         def write(store: Holding, flat: Array) -> None:
             for position, parameter in enumerate(store.bucket.parameters) if comm.rank == 0 else ():

@@ -22,7 +22,9 @@ def encode(value: Any) -> Any:
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, (list, tuple)):
         return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-    raise TypeError(f"extras may hold numbers, text, bytes, lists, tuples, dicts and NumPy arrays, not {type(value).__name__}")
+    raise TypeError(
+        f"extras may hold numbers, text, bytes, lists, tuples, dicts and NumPy arrays, not {type(value).__name__}"
+    )
 
 
 def decode(value: Any) -> Any:

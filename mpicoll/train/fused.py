@@ -49,7 +49,9 @@ def _agree(comm: Communicator, collection: Any, needs_floats: bool) -> dict[Any,
             given = [(rank, forms.get(key, "is missing")) for rank, forms in enumerate(everyone)]
             forms = [form for _, form in given if form is not None]
             if any(isinstance(form, str) for form in forms) or len({(*form[:2], form.device) for form in forms}) > 1:
-                lines = group_by_text((r, f"{f.dtype} {f.shape} on the {f.device}" if isinstance(f, _Form) else str(f)) for r, f in given)
+                lines = group_by_text(
+                    (r, f"{f.dtype} {f.shape} on the {f.device}" if isinstance(f, _Form) else str(f)) for r, f in given
+                )
                 raise MismatchError("\n  ".join([f"entry {key!r} cannot be combined. No array has changed.", *lines]))
             if forms and values[key] is None:
                 zeros = arrays.namespace(forms[0].device).zeros(forms[0].shape, dtypes.DTYPES[forms[0].dtype])
@@ -126,7 +128,11 @@ def average_gradients(comm: Communicator, gradients: Any, *, samples: float | No
 def broadcast_parameters(comm: Communicator, parameters: Any, *, root: int = 0) -> Any:
     """Overwrites a list or dict of arrays with the root's, in place, and returns a list or dict of them."""
     parameters = parameters if isinstance(parameters, Mapping) else list(parameters)
-    absent = [key for key, value in (parameters.items() if isinstance(parameters, Mapping) else enumerate(parameters)) if value is None]
+    absent = [
+        key
+        for key, value in (parameters.items() if isinstance(parameters, Mapping) else enumerate(parameters))
+        if value is None
+    ]
     values = _agree(comm, parameters, needs_floats=False)
     if comm.broadcast(any(values[key] is not None for key in absent), root=root):
         raise MismatchError("the root passed None for an entry that other ranks hold. No array has changed.")

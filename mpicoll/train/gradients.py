@@ -36,11 +36,15 @@ def block_squares(flat: Array) -> Array:
 class Reducer:
     """Adds up a step's micro-batches over the ranks, bucket by bucket, into `totals`."""
 
-    def __init__(self, line: Line, stores: Sequence[Store], pool: Pool, stage: int, compress: Any, leaves: int | None) -> None:
+    def __init__(
+        self, line: Line, stores: Sequence[Store], pool: Pool, stage: int, compress: Any, leaves: int | None
+    ) -> None:
         """`leaves` is the number of micro-batches in a reproducible step."""
         self.line, self.pool, self._stage, self._leaves = line, pool, stage, leaves
         self.stores = [store for store in reversed(stores) if not store.bucket.frozen]
-        self._compress = {s.bucket.index: compress if master_dtype(s.bucket) == "float32" else None for s in self.stores}
+        self._compress = {
+            s.bucket.index: compress if master_dtype(s.bucket) == "float32" else None for s in self.stores
+        }
         self._resident: dict[int, Array] = {}
         self.totals: dict[int, Array] = {}
         for store in self.stores:
@@ -105,7 +109,10 @@ class Reducer:
         handles = [self.line.start("all_to_all", bucket, own[i] if i < len(own) else filler) for i in range(rounds)]
 
         def settle(_: Array) -> None:
-            received = [self.line.finish(handle).reshape(len(self._held), bucket.counts[self.line.comm.rank]) for handle in handles]
+            received = [
+                self.line.finish(handle).reshape(len(self._held), bucket.counts[self.line.comm.rank])
+                for handle in handles
+            ]
             stack: list[Subtree[Array]] = []
             for rank, held in enumerate(self._held):
                 for (start, width, _), sums in zip(held, received):
@@ -150,7 +157,7 @@ class Gradients:
         self, reducer: Reducer, places: Mapping[str, tuple[Store, int]], leaf: int | None, sends: bool, weight: float
     ) -> None:
         """`leaf` is None for a pass that only keeps this rank in step, whose gradients are dropped."""
-        self._reducer, self._places, self._leaf, self._sends, self._weight = reducer, places, leaf, sends, weight
+        self._reducer, self._places, self._leaf, self._sends, self._weight = (reducer, places, leaf, sends, weight)
         self._flats: dict[int, Array] = {}
         self._missing = {s.bucket.index: {a for p in s.bucket.parameters for a in p.aliases} for s in reducer.stores}
         self._lent: dict[str, tuple[Array, bool]] = {}  # and whether the array is the bucket's own view
@@ -172,7 +179,7 @@ class Gradients:
             if not parameter.frozen and name not in self._missing.get(store.bucket.index, ()):
                 raise RuntimeError(f"the gradient of {name!r} has already been given in this pass")
             direct = not parameter.frozen and parameter.name not in self._written
-            xp, dtype = arrays.namespace(arrays.device_of(store.master)), dtypes.DTYPES[master_dtype(store.bucket)]
+            xp, dtype = (arrays.namespace(arrays.device_of(store.master)), dtypes.DTYPES[master_dtype(store.bucket)])
             self._lent[name] = self._view(name) if direct else xp.empty(parameter.shape, dtype), direct
             self._written.add(parameter.name)
         return self._lent[name][0]

@@ -5,6 +5,7 @@ into one *shard* for each rank. A *piece* is the part of one parameter that lies
 """
 
 import hashlib
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,9 +108,11 @@ def describe(given: Mapping[str, Any], frozen: Sequence[str]) -> list[Parameter]
                 identity = name
         names_of.setdefault(identity, []).append(name)
     spans.sort(key=lambda span: span[0])
-    for (address, identity, name), (next_address, next_identity, other) in zip(spans, spans[1:]):
+    for (address, identity, name), (next_address, next_identity, other) in itertools.pairwise(spans):
         if address == next_address and identity != next_identity:
-            raise ValueError(f"{name!r} and {other!r} are different views of one array: tie weights by passing the same array")
+            raise ValueError(
+                f"{name!r} and {other!r} are different views of one array: tie weights by passing the same array"
+            )
     parameters = []
     for names in names_of.values():
         shape, dtype = forms[names[0]]
@@ -122,7 +125,12 @@ def describe(given: Mapping[str, Any], frozen: Sequence[str]) -> list[Parameter]
 
 def agree(comm: Communicator, own: list[Parameter], settings: Mapping[str, Any]) -> list[Parameter]:
     """Rank 0's parameters in its order, once every rank is known to have the same ones."""
-    facts = {f"parameter {p.name!r}": f"{p.dtype} {p.shape}{', frozen' * p.frozen}{f', tied as {p.aliases}' * (len(p.aliases) > 1)}" for p in own}
+    facts = {
+        f"parameter {p.name!r}": (
+            f"{p.dtype} {p.shape}{', frozen' * p.frozen}{f', tied as {p.aliases}' * (len(p.aliases) > 1)}"
+        )
+        for p in own
+    }
     facts |= {name: repr(value) for name, value in settings.items()}
     if len(set(comm.all_gather(fingerprint(sorted(facts.items()))).tolist())) > 1:
         everyone = comm.all_gather_object(facts)

@@ -38,7 +38,9 @@ class Optimizer:
 class SGD(Optimizer):
     """With torch.optim.SGD's momentum and weight decay."""
 
-    def __init__(self, lr: Rate = 0.01, *, momentum: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False) -> None:
+    def __init__(
+        self, lr: Rate = 0.01, *, momentum: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False
+    ) -> None:
         super().__init__(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
         self.state_names = ("momentum",) if momentum else ()
 
@@ -61,7 +63,12 @@ class AdamW(Optimizer):
     state_names = ("mean", "square")
 
     def __init__(
-        self, lr: Rate = 1e-3, *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.01
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
     ) -> None:
         if not all(0 <= beta < 1 for beta in betas) or not eps > 0:
             raise ValueError(f"AdamW needs betas from 0 to below 1 and an eps above 0, not {betas} and {eps}")

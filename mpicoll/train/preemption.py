@@ -15,9 +15,9 @@ _TRY_AGAIN = 75  # EX_TEMPFAIL
 class Preemption:
     """Notes USR1 and TERM. Make it after `mpicoll.init`, since MPICH takes USR1 for itself as it starts.
 
-        if preemption.requested():
-            checkpoints.save()
-            preemption.exit()
+    if preemption.requested():
+        checkpoints.save()
+        preemption.exit()
     """
 
     def __init__(self, comm: Communicator) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ def open_hdf5(path: Path) -> Iterator[Any]:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError) if path.is_dir() else suppress():  # not every file system syncs folders
+        with suppress(OSError) if path.is_dir() else nullcontext():  # not every file system syncs folders
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -88,12 +88,16 @@ class Shelf:
         self.folder = folder
 
     def _named(self) -> list[Entry]:
-        found = ((_FINISHED.fullmatch(path.name), path) for path in self.folder.iterdir()) if self.folder.exists() else ()
+        found = (
+            ((_FINISHED.fullmatch(path.name), path) for path in self.folder.iterdir()) if self.folder.exists() else ()
+        )
         return sorted(Entry(int(match[1]), int(match[2]), path) for match, path in found if match and path.is_dir())
 
     def entries(self) -> list[Entry]:
         """Oldest first, damaged ones included."""
-        return [entry for entry in self._named() if not (entry.path / _CONDEMNED).exists() and self._is_ours(entry.path)]
+        return [
+            entry for entry in self._named() if not (entry.path / _CONDEMNED).exists() and self._is_ours(entry.path)
+        ]
 
     @staticmethod
     def _is_ours(path: Path) -> bool:
@@ -148,6 +152,8 @@ def read_manifest(path: Path, version: int | None) -> dict[str, Any]:
     if stored.get("sha256") != _checksum(stored["content"]):
         raise ValueError(f"{path.name} fails its checksum")
     if version is not None and stored.get("format") != version:
-        raise CheckpointError(f"{path.parent} has format {stored.get('format')}, and this release reads format {version}")
+        raise CheckpointError(
+            f"{path.parent} has format {stored.get('format')}, and this release reads format {version}"
+        )
     content: dict[str, Any] = stored["content"]
     return content

@@ -1,10 +1,10 @@
 """One fixed tree of additions over a step's micro-batches, whichever ranks hold them.
 
-    micro-batch   0   1   2   3   4          A rank adds up the aligned subtrees that it holds whole.
-                   \\ /     \\ /    |          The ranks then exchange those sums, and the rest of the
-                    +       +     |          same tree is added from them.
-                     \\_____/      |
-                        +_________+
+micro-batch   0   1   2   3   4          A rank adds up the aligned subtrees that it holds whole.
+               \\ /     \\ /    |          The ranks then exchange those sums, and the rest of the
+                +       +     |          same tree is added from them.
+                 \\_____/      |
+                    +_________+
 """
 
 from collections.abc import Callable

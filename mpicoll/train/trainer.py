@@ -91,7 +91,14 @@ class Trainer:
         self._line = Line(comm, shared=internals(comm).group.placement.servers > 0)
         self.state_names, states = optimizer.state_names, len(optimizer.state_names)
         self.stores = [
-            Store(bucket, first_weights(self._line, bucket, parameters, self.device), stage, comm.rank, self.precision, states)
+            Store(
+                bucket,
+                first_weights(self._line, bucket, parameters, self.device),
+                stage,
+                comm.rank,
+                self.precision,
+                states,
+            )
             for bucket in buckets
         ]
         self._places = {
@@ -183,7 +190,12 @@ class Trainer:
         yield gradients
         gradients.finish()
         self._squares.append(gradients.squares)
-        self._samples, self._passes, self._complete, self._in_pass = self._samples + samples, self._passes + 1, last, False
+        self._samples, self._passes, self._complete, self._in_pass = (
+            self._samples + samples,
+            self._passes + 1,
+            last,
+            False,
+        )
 
     def step(self) -> StepResult:
         """Updates the weights with the mean gradient over every rank's samples."""
@@ -232,7 +244,9 @@ class Trainer:
         return float(sums[0]), math.fsum(sums[1:]) if np.isfinite(sums).all() else math.nan
 
     def _find_culprits(self) -> str:
-        names = sorted({name for squares in self._squares for name, value in squares.items() if not math.isfinite(float(value))})
+        names = sorted(
+            {name for squares in self._squares for name, value in squares.items() if not math.isfinite(float(value))}
+        )
         own = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         found = [(rank, text) for rank, text in enumerate(self._line.comm.all_gather_object(own)) if text]
         return "; ".join(group_by_text(found)) or "the sum over the ranks"
@@ -319,24 +333,37 @@ class Trainer:
 def _pick_device(device: str, comm: Communicator, parameters: Mapping[str, Any]) -> str:
     if device not in ("auto", "cpu", "gpu"):
         raise ValueError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
-    on_gpu = comm.device == "gpu" or any(arrays.view(v).device == "gpu" for v in parameters.values() if not isinstance(v, Lazy))
+    on_gpu = comm.device == "gpu" or any(
+        arrays.view(v).device == "gpu" for v in parameters.values() if not isinstance(v, Lazy)
+    )
     if device == "gpu" and not on_gpu:
         raise ValueError("device='gpu' needs parameters on a GPU, or a communicator from init(device='gpu')")
     return "gpu" if on_gpu and device != "cpu" else "cpu"
 
 
-def _overrides(groups: Mapping[str, Mapping[str, Any]], names: list[str], optimizer: Optimizer) -> dict[str, dict[str, Any]]:
+def _overrides(
+    groups: Mapping[str, Mapping[str, Any]], names: list[str], optimizer: Optimizer
+) -> dict[str, dict[str, Any]]:
     overrides: dict[str, dict[str, Any]] = {}
     for pattern, options in groups.items():
         if unknown := options.keys() - optimizer.options.keys():
-            raise ValueError(f"group {pattern!r} sets {', '.join(sorted(unknown))}, and the optimizer has {', '.join(optimizer.options)}")
+            raise ValueError(
+                f"group {pattern!r} sets {', '.join(sorted(unknown))}, "
+                f"and the optimizer has {', '.join(optimizer.options)}"
+            )
         for name in layout.matching([pattern], names, "groups"):
             overrides.setdefault(name, {}).update(options)
     return overrides
 
 
 def _check_numbers(
-    stage: int, precision: str | None, loss_scale: Any, clip_norm: float | None, bucket_bytes: int, micro_batches: int | None, compress: Any
+    stage: int,
+    precision: str | None,
+    loss_scale: Any,
+    clip_norm: float | None,
+    bucket_bytes: int,
+    micro_batches: int | None,
+    compress: Any,
 ) -> None:
     rules = {
         "stage must be 0, 1, 2 or 3": stage in range(4),

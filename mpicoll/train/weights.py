@@ -65,7 +65,9 @@ def first_weights(line: Line, bucket: Bucket, given: Mapping[str, Any], device: 
         value = given[parameter.name]
         array = arrays.view(value.make() if isinstance(value, Lazy) else value).array
         if tuple(array.shape) != parameter.shape:
-            raise ValueError(f"parameter {parameter.name!r} was declared as {parameter.shape} but made as {array.shape}")
+            raise ValueError(
+                f"parameter {parameter.name!r} was declared as {parameter.shape} but made as {array.shape}"
+            )
         arrays.assign(bucket.view(flat, position), array)
     return line.run("broadcast", bucket, flat)
 

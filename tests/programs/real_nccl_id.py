@@ -7,9 +7,13 @@ from mpicoll import cuda
 from mpicoll.backends import nccl_start
 
 real = cuda.nccl()
-cuda.nccl = lambda: SimpleNamespace(get_unique_id=real.get_unique_id, get_version=real.get_version, NcclCommunicator=lambda *given: given)
+cuda.nccl = lambda: SimpleNamespace(
+    get_unique_id=real.get_unique_id, get_version=real.get_version, NcclCommunicator=lambda *given: given
+)
 cuda.device_uuid, cuda.use_device = str, int
 comm = mpicoll.init()
-size, unique_id, rank = nccl_start.connect(comm.all_gather_object, comm.rank, comm.rank, "here", comm.size, "auto", lambda _: None)
+size, unique_id, rank = nccl_start.connect(
+    comm.all_gather_object, comm.rank, comm.rank, "here", comm.size, "auto", lambda _: None
+)
 assert (size, rank) == (comm.size, comm.rank) and any(unique_id) and len(set(comm.all_gather_object(unique_id))) == 1
 print(f"one id of {len(unique_id)} bytes")

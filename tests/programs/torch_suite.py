@@ -5,6 +5,7 @@ Prints one JSON object with each test's outcome. docs/torch.md gives the reasons
 
 import json
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -21,13 +22,16 @@ for name in ("barrier", "test_dir"):
 
 import torch.distributed as dist  # noqa: E402
 from torch.testing._internal.common_distributed import TEST_SKIPS, DistTestCases  # noqa: E402
+from torch.testing._internal.common_utils import set_rng_seed  # noqa: E402
 
-for feature in ("ddp", "subgroup"):
-    DistTestCases.backend_feature[feature].add("mpicoll")
+for backends in DistTestCases.backend_feature.values():
+    backends.add("mpicoll")
 
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
 
 EXCLUDED = json.loads(sys.argv[1])
+# Most tests that are marked for other backends test nothing peculiar to them, so they run too.
+NEEDS_A_GPU = "CUDA|cuda|Nccl|NCCL"
 SKIP_REASONS = {skip.exit_code: skip.message for skip in TEST_SKIPS.values()}
 
 
@@ -38,13 +42,15 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
 def outcome_of(name):
     """Does what the suite's own spawner does for each test."""
     method, case = getattr(Suite, name), Suite(name)
-    if getattr(method, "__unittest_skip__", False):
-        return f"skipped: {method.__unittest_skip_why__}"
+    reason = getattr(method, "__unittest_skip_why__", "")
+    if re.search(NEEDS_A_GPU, reason) and "CPU" not in reason:
+        return f"skipped: {reason}"
     case.rank, case.file_name = comm.rank, f"{folder}/{name}"
     if comm.rank == 0:
         distributed_test.Barrier.init()
     distributed_test.Barrier.barrier_id = 0
-    dist.init_process_group("mpicoll", timeout=timedelta(seconds=20))
+    dist.init_process_group("mpicoll", timeout=timedelta(seconds=5))
+    set_rng_seed()
     try:
         method(case)
         return "passed"
@@ -55,6 +61,7 @@ def outcome_of(name):
     except Exception:
         return f"failed on rank {comm.rank}: {traceback.format_exc()[-700:]}"
     finally:
+        comm.barrier()
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -65,4 +72,4 @@ for name in sys.argv[2:] or sorted(name for name in dir(Suite) if name.startswit
         print(name, file=sys.stderr, flush=True) if comm.rank == 0 else None
         outcomes[name] = min(comm.all_gather_object(outcome_of(name)))
 if comm.rank == 0:
-    print(json.dumps(outcomes))
+    print(json.dumps(outcomes), flush=True)

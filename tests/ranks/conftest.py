@@ -6,7 +6,13 @@ from hypothesis import HealthCheck, Phase, settings
 
 # Every rank must draw the same examples, so none is stored, timed or shrunk.
 settings.register_profile(
-    "ranks", derandomize=True, database=None, deadline=None, phases=[Phase.generate], max_examples=60, suppress_health_check=list(HealthCheck)
+    "ranks",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("ranks")
 

@@ -19,8 +19,6 @@ def everyone(comm, shape, dtype="float32", seed=0):
 def test_every_type_and_op(comm, place, algorithm):
     for dtype in NAMES:
         for op in ops_for(dtype):
-            if algorithm == "mpi" and op in ("min", "max") and dtype[0] == "u":
-                continue  # the library's own arithmetic, and some compare these as signed
             for length in (3, 4501):
                 inputs = everyone(comm, length, dtype)
                 x = place.put(inputs[comm.rank])
@@ -46,7 +44,9 @@ def test_every_collective_twice(comm, place, algorithm, rows):
             "all_to_all": np.concatenate([array[own] for array in inputs]),
         }
         for name, answer in expected.items():
-            options = {"algorithm": algorithm} | ({"root": root} if name in ("reduce", "broadcast", "gather", "scatter") else {})
+            options = {"algorithm": algorithm} | (
+                {"root": root} if name in ("reduce", "broadcast", "gather", "scatter") else {}
+            )
             x, out = place.put(inputs[rank]), None if answer is None else place.put(np.full_like(answer, 99))
             result = getattr(comm, name)(x, out=out, **options)
             assert_same(place.get(x), inputs[rank])
@@ -125,9 +125,17 @@ def test_every_rank_gets_the_same_bits(comm, place, algorithm, length):
 
 @pytest.mark.parametrize("length", [3, 500, 60_001])
 def test_reproducible_reductions_follow_rank_order(comm, place, algorithm, length):
-    for dtype, op in [("float32", "sum"), ("float64", "avg"), ("bfloat16", "sum"), ("float16", "avg"), ("complex64", "sum")]:
+    for dtype, op in [
+        ("float32", "sum"),
+        ("float64", "avg"),
+        ("bfloat16", "sum"),
+        ("float16", "avg"),
+        ("complex64", "sum"),
+    ]:
         generators = [np.random.default_rng(rank) for rank in range(comm.size)]
-        inputs = [(g.standard_normal(length) * 10.0 ** g.integers(-3, 4, length)).astype(DTYPES[dtype]) for g in generators]
+        inputs = [
+            (g.standard_normal(length) * 10.0 ** g.integers(-3, 4, length)).astype(DTYPES[dtype]) for g in generators
+        ]
         expected, options = reduced(inputs, op), {"op": op, "algorithm": algorithm, "reproducible": True}
         assert_same(place.get(comm.all_reduce(place.put(inputs[comm.rank]), **options)), expected)
         piece = comm.reduce_scatter(place.put(inputs[comm.rank]), counts="auto", **options)
@@ -183,7 +191,10 @@ def test_out_may_overlap_the_input(comm, place, algorithm, length):
 
 def test_shared_arrays(comm, place, algorithm):
     inputs = everyone(comm, (comm.size * 50, 700))
-    total, (x, out) = reduced(inputs, "sum"), (comm.empty(inputs[0].shape, "float32", device=place.device) for _ in range(2))
+    total, (x, out) = (
+        reduced(inputs, "sum"),
+        (comm.empty(inputs[0].shape, "float32", device=place.device) for _ in range(2)),
+    )
     x[...] = place.put(inputs[comm.rank])
     assert_same(place.get(comm.all_reduce(x, out=out, algorithm=algorithm)), total)
     assert_same(place.get(comm.reduce_scatter(x, algorithm=algorithm)), np.split(total, comm.size)[comm.rank])
@@ -250,7 +261,9 @@ def test_a_difference_changes_nothing(comm, place, algorithm):
                 getattr(comm, name)(place.put(array), **options)
             name, array, changed = make(odd)
             x = place.put(array * (comm.rank + 2))
-            with pytest.raises(mpicoll.MismatchError, match=rf"rank {comm.size - 1}: {make(True)[0]}\(.*test_conformance.py:\d+"):
+            with pytest.raises(
+                mpicoll.MismatchError, match=rf"rank {comm.size - 1}: {make(True)[0]}\(.*test_conformance.py:\d+"
+            ):
                 getattr(comm, name)(x, **options | changed)
             assert_same(place.get(x), array * (comm.rank + 2))
     assert comm.all_reduce(1) == comm.size
@@ -259,8 +272,15 @@ def test_a_difference_changes_nothing(comm, place, algorithm):
 @pytest.mark.mpi(min_size=2)
 def test_a_bad_argument_is_told_to_the_others(comm, place):
     x = place.put(np.ones(comm.size))
-    for error, options in [(ValueError, {"op": "mean"}), (ValueError, {"out": place.put(np.ones(99))}), (TypeError, {"out": [1]})]:
-        with pytest.raises(error if comm.rank == 1 else mpicoll.MismatchError, match=None if comm.rank == 1 else "rank 1: all_reduce failed"):
+    for error, options in [
+        (ValueError, {"op": "mean"}),
+        (ValueError, {"out": place.put(np.ones(99))}),
+        (TypeError, {"out": [1]}),
+    ]:
+        with pytest.raises(
+            error if comm.rank == 1 else mpicoll.MismatchError,
+            match=None if comm.rank == 1 else "rank 1: all_reduce failed",
+        ):
             comm.all_reduce(x, **(options if comm.rank == 1 else {}))
     with pytest.raises(ValueError, match=r"does not divide.*counts="):
         comm.reduce_scatter(place.put(np.ones(comm.size + 1)))

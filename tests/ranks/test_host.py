@@ -22,7 +22,13 @@ pytestmark = pytest.mark.mpi
 
 def test_scalars(comm):
     size, rank = comm.size, comm.rank
-    for given, op, expected in [(rank, "sum", sum(range(size))), (rank, "avg", (size - 1) / 2), (True, "sum", size), (rank == 0, MPI.LOR, True), (1j, MPI.SUM, size * 1j)]:
+    for given, op, expected in [
+        (rank, "sum", sum(range(size))),
+        (rank, "avg", (size - 1) / 2),
+        (True, "sum", size),
+        (rank == 0, MPI.LOR, True),
+        (1j, MPI.SUM, size * 1j),
+    ]:
         result = comm.all_reduce(given, op=op)
         assert result == expected and type(result) is type(expected)
     assert type(comm.all_reduce(np.float32(1))) is np.float32
@@ -151,7 +157,11 @@ def test_raw_mpi_works_beside_it(comm):
 
 def test_async_calls_proceed_by_themselves_and_in_order(comm):
     x = np.ones(100_000)
-    handles = [comm.all_reduce(x, async_op=True), comm.all_reduce(x[::2], async_op=True), comm.all_gather(x[:2], async_op=True)]
+    handles = [
+        comm.all_reduce(x, async_op=True),
+        comm.all_reduce(x[::2], async_op=True),
+        comm.all_gather(x[:2], async_op=True),
+    ]
     deadline = time.monotonic() + 30
     while not handles[-1].done():
         assert time.monotonic() < deadline
@@ -202,7 +212,11 @@ def test_soak(comm):
 def test_a_thousand_communicators_leak_nothing(comm):
     def resources():
         gc.collect()
-        counts = len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("mpicoll ("), threading.active_count()
+        counts = (
+            len(os.listdir("/proc/self/fd")),
+            Path("/proc/self/maps").read_text().count("mpicoll ("),
+            threading.active_count(),
+        )
         return *counts, len(gc.get_objects())
 
     def rounds(count):

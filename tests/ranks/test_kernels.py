@@ -13,7 +13,10 @@ pytestmark = pytest.mark.mpi
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("op", ["sum", "prod", "avg", "min"])
 def test_every_16_bit_pattern_rounds_once(comm, dtype, op):
-    inputs = [np.random.default_rng(rank).permutation(1 << 16).astype(np.uint16).view(DTYPES[dtype]) for rank in range(comm.size)]
+    inputs = [
+        np.random.default_rng(rank).permutation(1 << 16).astype(np.uint16).view(DTYPES[dtype])
+        for rank in range(comm.size)
+    ]
     expected = reduced(inputs, op)
     assert_same(comm.all_reduce(inputs[comm.rank].copy(), op=op), expected)
     for start in range(0, 2000, 7):  # too short for a vector block

@@ -46,7 +46,9 @@ def fit(model, part=0, parts=1):
 
 def assert_matches(model, expected):
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
-        torch.testing.assert_close(ours.full_tensor() if isinstance(ours, DTensor) else ours, theirs, atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(
+            ours.full_tensor() if isinstance(ours, DTensor) else ours, theirs, atol=1e-6, rtol=1e-5
+        )
 
 
 def tensor_parallel(mesh):
@@ -54,12 +56,16 @@ def tensor_parallel(mesh):
 
 
 def test_the_launchers_variables_are_set(comm):
-    assert [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == [str(n) for n in (comm.rank, comm.local_rank, comm.size)]
+    assert [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == [
+        str(n) for n in (comm.rank, comm.local_rank, comm.size)
+    ]
     assert "MASTER_ADDR" not in os.environ and dist.get_backend() == "mpicoll"
 
 
 def test_ddp(comm):
-    assert_matches(fit(nn.parallel.DistributedDataParallel(network(), bucket_cap_mb=1e-4), comm.rank, comm.size), fit(network()))
+    assert_matches(
+        fit(nn.parallel.DistributedDataParallel(network(), bucket_cap_mb=1e-4), comm.rank, comm.size), fit(network())
+    )
 
 
 def test_fsdp2_and_distributed_checkpoints(comm, tmp_path):
@@ -79,7 +85,9 @@ def test_tensor_parallelism(comm):
 @pytest.mark.mpi(min_size=4)
 def test_a_mesh_of_two_by_two(comm):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    assert_matches(fit(fully_shard(tensor_parallel(mesh["tensor"]), mesh=mesh["data"]), comm.rank // 2, 2), fit(network()))
+    assert_matches(
+        fit(fully_shard(tensor_parallel(mesh["tensor"]), mesh=mesh["data"]), comm.rank // 2, 2), fit(network())
+    )
 
 
 def test_large_lists_and_types_that_numpy_lacks(comm):
@@ -127,7 +135,9 @@ def test_deepspeed(comm, stage):
     import deepspeed
 
     model, expected = network(), network()
-    zero = {"stage": stage, "reduce_bucket_size": 100, "allgather_bucket_size": 100} | ({"stage3_param_persistence_threshold": 0} if stage == 3 else {})
+    zero = {"stage": stage, "reduce_bucket_size": 100, "allgather_bucket_size": 100} | (
+        {"stage3_param_persistence_threshold": 0} if stage == 3 else {}
+    )
     config = {"train_batch_size": 12, "zero_optimization": zero, "gradient_clipping": 0}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.01), config=config)
     optimizer = torch.optim.AdamW(expected.parameters(), 0.01)
@@ -148,12 +158,18 @@ def test_megatron(comm):
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
     parallel_state.initialize_model_parallel(comm.size)
-    shared = {"config": ModelParallelConfig(comm.size, use_cpu_initialization=True), "bias": False, "keep_master_weight_for_test": True}
+    shared = {
+        "config": ModelParallelConfig(comm.size, use_cpu_initialization=True),
+        "bias": False,
+        "keep_master_weight_for_test": True,
+    }
     torch.manual_seed(0)
     column = ColumnParallelLinear(8, 24, init_method=nn.init.normal_, **shared)
     row = RowParallelLinear(24, 4, init_method=nn.init.normal_, input_is_parallel=True, skip_bias_add=False, **shared)
     x = torch.randn(5, 2, 8, requires_grad=True)
-    first, second, plain_x = (copy.deepcopy(t.detach()).requires_grad_() for t in (column.master_weight, row.master_weight, x))
+    first, second, plain_x = (
+        copy.deepcopy(t.detach()).requires_grad_() for t in (column.master_weight, row.master_weight, x)
+    )
     found, expected = row(column(x)[0].tanh())[0], (plain_x @ first.T).tanh() @ second.T
     for output in (found, expected):
         output.square().sum().backward()

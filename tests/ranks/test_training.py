@@ -13,7 +13,10 @@ SHAPES = {"embed": (37, 11), "empty": (0, 3), "tiny": (1,), "big": (9001,), "sca
 
 
 def first_weights(seed=0):
-    return {name: np.random.default_rng([seed, index]).standard_normal(shape).astype("f4") for index, (name, shape) in enumerate(SHAPES.items())}
+    return {
+        name: np.random.default_rng([seed, index]).standard_normal(shape).astype("f4")
+        for index, (name, shape) in enumerate(SHAPES.items())
+    }
 
 
 def gradient(weight, step, samples):
@@ -72,13 +75,17 @@ def plain_adamw(steps, batch=7, clip=None, lr=lambda step: 0.01, undecayed=()):
             g = g * np.float32(min(1, clip / norm) if clip else 1)
             mean[name], square[name] = 0.9 * mean[name] + 0.1 * g, 0.999 * square[name] + 0.001 * g * g
             change = mean[name] / (1 - 0.9 ** (step + 1)) / (np.sqrt(square[name] / (1 - 0.999 ** (step + 1))) + 1e-8)
-            weights[name] = np.asarray(weights[name] * (1 - lr(step) * 0.01 * (name not in undecayed)) - lr(step) * change)
+            weights[name] = np.asarray(
+                weights[name] * (1 - lr(step) * 0.01 * (name not in undecayed)) - lr(step) * change
+            )
     return weights, norm
 
 
 def assert_close(found, expected, tolerance=2e-5):
     for name in SHAPES:
-        np.testing.assert_allclose(found[name].astype("f4"), expected[name], atol=tolerance, rtol=tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            found[name].astype("f4"), expected[name], atol=tolerance, rtol=tolerance, err_msg=name
+        )
 
 
 def assert_identical(found, expected):
@@ -147,7 +154,9 @@ def test_tied_frozen_unused_and_reordered_parameters(comm, place, stage):
     tied, ones = place.put(np.zeros(5, "f4")), np.ones(5, "f4")
     given = {"in": tied, "rare": train.Lazy((5,), lambda: ones * 0), "fixed": place.put(np.arange(5)), "out": tied}
     given = dict(reversed(given.items())) if comm.rank % 2 else given
-    trainer = train.Trainer(comm, given, train.SGD(1.0, momentum=0.5), stage=stage, frozen=["fixed"], bucket_bytes=8, device=place.device)
+    trainer = train.Trainer(
+        comm, given, train.SGD(1.0, momentum=0.5), stage=stage, frozen=["fixed"], bucket_bytes=8, device=place.device
+    )
     other = train.Trainer(comm, {"w": place.put(ones)}, SignDescent(size=0.25), stage=stage)
     with trainer.backward(1) as gradients, other.backward(1) as other_gradients:
         other_gradients.add("w", ones)
@@ -220,14 +229,21 @@ def test_ordinary_training_does_not(comm, place):
 def test_the_fused_calls(comm, place):
     mean = (comm.size - 1) / 2
     small, large = place.put(np.full((3, 4), comm.rank, "f4")), place.put(np.full(70_000, comm.rank, "f8"))
-    given = {"strided": small.T, "large": large, "none": None, "rare": None if comm.rank else place.put(np.ones(2, "f4"))}
+    given = {
+        "strided": small.T,
+        "large": large,
+        "none": None,
+        "rare": None if comm.rank else place.put(np.ones(2, "f4")),
+    }
     result = train.average_gradients(comm, dict(reversed(given.items())) if comm.rank % 2 else given)
     assert result["none"] is None and place.get(result["rare"]) == pytest.approx(1 / comm.size)
     assert place.get(small) == pytest.approx(mean) and place.get(large) == pytest.approx(mean)
 
     (weighted,) = train.average_gradients(comm, [place.put(np.full(2, 1.0 + comm.rank))], samples=1 + comm.rank)
     assert place.get(weighted) == pytest.approx(np.average(np.arange(comm.size) + 1, weights=np.arange(comm.size) + 1))
-    received = train.broadcast_parameters(comm, [place.put(np.full(3, comm.rank + 5, dtype)) for dtype in ("f4", "i8", "f4")])
+    received = train.broadcast_parameters(
+        comm, [place.put(np.full(3, comm.rank + 5, dtype)) for dtype in ("f4", "i8", "f4")]
+    )
     assert [place.get(array).tolist() for array in received] == [[5] * 3] * 3
 
 
@@ -242,7 +258,9 @@ def state_of(trainer, place):
     for store in trainer.stores:
         for slot, array in enumerate([store.master, *store.state]):
             flat = trainer.comm.all_gather(place.get(store.in_shard(array)), counts="auto")
-            found |= {(p.name, slot): store.bucket.view(flat, i).tobytes() for i, p in enumerate(store.bucket.parameters)}
+            found |= {
+                (p.name, slot): store.bucket.view(flat, i).tobytes() for i, p in enumerate(store.bucket.parameters)
+            }
     return found, trainer.progress
 
 
@@ -256,7 +274,9 @@ def test_a_checkpoint_loads_on_other_ranks_and_stages(comm, place, folder, saved
     run_reproducibly(saver, place, 2, 3)
     unbroken = weights_of(saver, place)
     if fewer := comm.split(0 if comm.rank < max(comm.size - 1, 1) else None):
-        loader = make(fewer, place, seed=9, stage=loaded_at, precision="bfloat16", micro_batches=3, bucket_bytes=1 << 20)
+        loader = make(
+            fewer, place, seed=9, stage=loaded_at, precision="bfloat16", micro_batches=3, bucket_bytes=1 << 20
+        )
         restored = train.Checkpoints(loader, folder).load()
         assert state_of(loader, place) == saved and (restored.step, restored.samples_seen) == (2, 22)
         np.testing.assert_equal(restored.extras, extras)
@@ -288,7 +308,11 @@ def test_old_checkpoints_go_and_other_files_stay(comm, place, folder):
 def spoil(path, how):
     data = path.read_bytes()
     middle = len(data) // 2
-    changed = {"flip": data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :], "cut": data[:middle], "zero": bytes(len(data))}
+    changed = {
+        "flip": data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :],
+        "cut": data[:middle],
+        "zero": bytes(len(data)),
+    }
     path.unlink() if how == "remove" else path.write_bytes(changed[how])
 
 

@@ -27,7 +27,9 @@ def build():
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
         draft = built.with_suffix(f".{os.getpid()}")
-        subprocess.run(["cc", "-O2", "-fwrapv", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", source, "-o", draft], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-fwrapv", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", source, "-o", draft], check=True
+        )
         draft.replace(built)
     return built
 
@@ -60,13 +62,18 @@ def install(moves_data=True):
         ctypes.c_void_p.in_dll(library, "standin_enqueue").value = ctypes.cast(_enqueue, ctypes.c_void_p).value
     import cupy
 
-    functions = "zeros empty_like arange concatenate where add multiply bitwise_and bitwise_or bitwise_xor matmul maximum exp log"
+    functions = (
+        "zeros empty_like arange concatenate where add multiply bitwise_and "
+        "bitwise_or bitwise_xor matmul maximum exp log"
+    )
     namespace = SimpleNamespace(
         **{name: device_arrays.kernel(getattr(np, name)) for name in functions.split()},
         ndarray=device_arrays.DeviceArray,
         asarray=device_arrays.asarray,
         empty=device_arrays.empty,
-        cuda=SimpleNamespace(Stream=streams.Stream, Event=streams.Event, Device=_on_device, get_current_stream=streams.current),
+        cuda=SimpleNamespace(
+            Stream=streams.Stream, Event=streams.Event, Device=_on_device, get_current_stream=streams.current
+        ),
     )
     cuda.namespace = lambda: namespace
     cuda.is_array = lambda x: isinstance(x, (device_arrays.DeviceArray, cupy.ndarray))

@@ -85,7 +85,9 @@ for _name in ("view", "transpose"):
     setattr(DeviceArray, _name, kernel(getattr(np.ndarray, _name), launches=False))
 for _name in ("T", "real", "imag"):
     setattr(DeviceArray, _name, property(kernel(getattr(np.ndarray, _name).__get__, launches=False)))
-_OPERATORS = "add sub mul truediv pow matmul or radd rsub rmul iadd isub imul itruediv lt gt eq ne neg float int setitem"
+_OPERATORS = (
+    "add sub mul truediv pow matmul or radd rsub rmul iadd isub imul itruediv lt gt eq ne neg float int setitem"
+)
 for _name in ("astype", "copy", "sum", "max", "argmax", *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(DeviceArray, _name, kernel(getattr(np.ndarray, _name)))
 
@@ -94,7 +96,9 @@ def asarray(value):
     if isinstance(value, DeviceArray):
         return value
     if interface := getattr(value, "__cuda_array_interface__", None):
-        return DeviceArray(np.asarray(SimpleNamespace(__array_interface__=interface)), SimpleNamespace(device=device, owner=value))
+        return DeviceArray(
+            np.asarray(SimpleNamespace(__array_interface__=interface)), SimpleNamespace(device=device, owner=value)
+        )
     return DeviceArray(np.array(value))
 
 
