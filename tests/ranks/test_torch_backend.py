@@ -149,7 +149,7 @@ def test_deepspeed(comm, stage):
         optimizer.step()
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         assert_matches(model, expected)
-    assert dist.group.WORLD.comm.stats()["calls"] > 0
+    assert any("deepspeed/comm" in site for site in comm.stats()["sites"])
 
 
 def test_megatron(comm):
