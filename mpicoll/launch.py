@@ -1,11 +1,13 @@
 """Starting MPI, and catching launches that could only go wrong in silence."""
 
+import ctypes
 import sys
 from typing import Any
 
 from mpicoll.errors import LaunchError
 from mpicoll.settings import foreign, foreign_count
 
+_M_PERTURB = -6  # glibc fills new memory with the complement of this option's value
 NO_MPI = (
     "no MPI library could be loaded. On a cluster, load the site's MPI module. Elsewhere, install one: "
     "`pip install mpich`, or your system's MPICH or Open MPI"
@@ -72,15 +74,28 @@ def start_mpi() -> Any:
             raise LaunchError(
                 f"Open MPI's launcher started these processes: use the mpiexec that belongs to {library_name(mpi)}"
             )
-        import mpi4py
+        _initialize(mpi)
+    if mpi.COMM_WORLD.size == 1:
+        _refuse_separate_worlds(mpi)
+    return mpi
 
+
+def _initialize(mpi: Any) -> None:
+    import mpi4py
+
+    # MPICH 5 publishes its UCX address with the uninitialised rest of the buffer. Unless that is mostly
+    # zeros, the line is too long for Slurm's pmi2 and the start fails or hangs. So glibc zeroes it.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if _srun_tasks() and srun_plugin(mpi) == "pmi2" else None
+    if mallopt:
+        mallopt(_M_PERTURB, 0xFF)
+    try:
         if mpi4py.rc.threads:
             mpi.Init_thread(getattr(mpi, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
         else:
             mpi.Init()
-    if mpi.COMM_WORLD.size == 1:
-        _refuse_separate_worlds(mpi)
-    return mpi
+    finally:
+        if mallopt:
+            mallopt(_M_PERTURB, 0)
 
 
 def _refuse_separate_worlds(mpi: Any) -> None:

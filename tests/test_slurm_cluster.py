@@ -59,6 +59,12 @@ def test_a_template_runs_across_nodes(cluster, tmp_path, template, mpi, plugin):
     assert harness.cli("report", job.run_dir, "--json").json()["ranks"] == 4
 
 
+def test_mpich_starts_under_pmi2_whatever_is_on_the_heap(cluster):
+    python = hosts.environment_of("MPICH") / "bin/python"
+    command = ["env", "MALLOC_PERTURB_=1", python, "-c", "import mpicoll; assert mpicoll.init().size == 2"]
+    cluster.run("srun", "--mpi=pmi2", "--nodes=2", *command, deadline=30).ok()
+
+
 def test_the_check_template(cluster, tmp_path):
     job = cluster.submit(tmp_path, "check", *TWO_BY_ONE, "--", "--max-latency", "1s")
     assert job.end() == "COMPLETED" and json.loads((job.run_dir / "check.json").read_text())["passed"], job.log
@@ -73,7 +79,7 @@ def test_awkward_text_reaches_the_program_as_typed(cluster, tmp_path):
     words = ["a b", "$(touch bad)", "x\n#SBATCH --nodes=9\ntouch bad", "'\"\\", ""]
     flags = ["--env", f"NOTE={words[2]}", "--wrapper", "env 'WRAPPED=a $b'", "--sbatch", "--comment=it's #1; $(x)"]
     job = cluster.submit(folder, "script", program, *flags, "--", *words)
-    assert job.end() == "COMPLETED" and json.loads(job.log) == [*words, words[2], "a $b"]
+    assert job.end() == "COMPLETED" and json.loads(job.log.splitlines()[-1]) == [*words, words[2], "a $b"]
     assert (
         "Comment=it's #1; $(x)" in cluster.run("scontrol", "show", "job", job.number).out
         and not (folder / "bad").exists()
