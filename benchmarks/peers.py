@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -17,9 +18,10 @@ def environment_of(peer: str) -> Path:
     folder = ROOT / "build" / "peers" / WHEELS[peer]
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(
-            [folder / "bin/pip", "install", "--quiet", WHEELS[peer], "--editable", f"{ROOT}[test]"], check=True
-        )
+        subprocess.run([folder / "bin/pip", "install", "--quiet", WHEELS[peer], "mpi4py"], check=True)
+        # Everything but MPI comes from the project's own environment, so all peers run the same code.
+        (packages,) = folder.glob("lib/python*/site-packages")
+        (packages / "project.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
         (folder / "ready").touch()
     return folder
 

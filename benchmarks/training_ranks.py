@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,7 @@ def torch_step(comm, sharded):
 
 def step_time(comm):
     start_gloo(comm)
-    progress.limit_threads(comm)
+    progress.limit_threads(1)
     steps = {f"stage {stage}": our_step(comm, stage) for stage in range(4)}
     steps |= {"DDP": torch_step(comm, False), "FSDP2": torch_step(comm, True)}
     steps |= {"ordinary": our_step(comm, 0, 4), "reproducible": our_step(comm, 0, 4, True)}
@@ -140,7 +141,13 @@ def reproducible_calls(comm):
     for nbytes in (8, 64 << 10, 1 << 20, 16 << 20):
         case = Case(comm, "all_reduce", nbytes)
         times = interleave(
-            comm, {"plain": case.call(True), "fixed": case.call(True, reproducible=True)}, case.fill, 0.3
+            comm,
+            {
+                "plain": partial(comm.all_reduce, case.x, reproducible=False),
+                "fixed": partial(comm.all_reduce, case.x, reproducible=True),
+            },
+            case.fill,
+            0.3,
         )
         worst = max(worst, float(np.median(times["fixed"] / times["plain"])))
     return worst

@@ -17,7 +17,8 @@ _REPRODUCIBLE_PARTS = 4
 
 def run(comm: mpicoll.Communicator, options: Namespace) -> dict[str, Any]:
     preemption = train.Preemption(comm)
-    progress.limit_threads(comm)
+    # A rank's share of the cores changes with the rank count, and BLAS's bits can change with its threads.
+    progress.limit_threads(1 if options.reproducible else progress.own_cores(comm))
     dataset = train.on_every_rank(comm, lambda: data.load(options.data))
     widths = [dataset.features, *options.hidden, dataset.classes]
     # The rate depends on the step alone, so a run can be extended without changing its past.

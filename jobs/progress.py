@@ -23,12 +23,11 @@ def own_cores(comm: mpicoll.Communicator) -> int:
     return max(int(sum(1 / sum(core in theirs for theirs in everyone) for core in cores) + 1e-6), 1)
 
 
-def limit_threads(comm: mpicoll.Communicator) -> None:
+def limit_threads(most: int) -> None:
     from threadpoolctl import ThreadpoolController
 
-    cores = own_cores(comm)
     for library in ThreadpoolController().lib_controllers:
-        library.set_num_threads(min(cores, library.num_threads))
+        library.set_num_threads(min(most, library.num_threads))
 
 
 def say(comm: mpicoll.Communicator, text: str) -> None:

@@ -19,7 +19,7 @@ class Links(NamedTuple):
     network_latency: float  # seconds for a round that crosses nodes
     local_rate: float  # bytes per second for one rank within its node
     local_latency: float
-    message_seconds: float = 0.0  # what each message to another node costs its sender
+    message_seconds: float = 0.0  # what each MPI message costs its sender
     call_seconds: float = 0.0
     message_bytes: int = 256 << 10  # what chunks are sized to give each message
     oversize_cost: float = 1.0  # the factor on the bytes of longer messages, which wait for a handshake
@@ -77,7 +77,7 @@ def _node_load(name: str, kind: str, placement: Placement, links: Links, nbytes:
             for verb, peer, first, stop in (transfers := phase.transfers(0)):
                 (near if peer in neighbours else far)[verb == SEND] += (stop - first) / schedule.blocks
                 oversize |= stop - first > 1 and peer not in neighbours
-                own_messages += phase.rounds * (verb == SEND and peer not in neighbours)
+                own_messages += phase.rounds * (verb == SEND and not phase.shares)
             crosses = far[1] > 0 or not any(near) if transfers else not phase.within_node
             crosses = crosses and (len(placement.nodes) > 1 or name == "aggregate")
             share = phase.rounds * weight / len(ranks)

@@ -51,13 +51,17 @@ class NetworkBackend:
 
     def choose(self, call: Call) -> selection.Choice:
         candidates = algorithms.applicable(call.kind, self.placement)
-        # A float16 sum could overflow on its way to a mean that fits.
-        if call.op and (call.reproducible or (call.op, call.dtype) == ("avg", "float16")):
+        fits = call.nbytes <= core.RIDING_BYTES and call.kind != "all_to_all"
+        # Two terms have one order. A float16 sum could overflow on its way to a mean that fits.
+        one_rounding = fits and self.size == 2 and not (call.op == "avg" and call.dtype in dtypes.HALVES)
+        if (call.reproducible and not (one_rounding and call.algorithm == "auto")) or (call.op, call.dtype) == (
+            "avg",
+            "float16",
+        ):
             served = call.algorithm == "aggregate" and "aggregate" in candidates
             return selection.Choice("aggregate" if served else "direct", "each block is added once, in rank order")
         if call.compress and len(self.placement.nodes) > 1:
             return selection.Choice("hierarchical", "only traffic between nodes is compressed")
-        fits = call.nbytes <= core.RIDING_BYTES and call.kind != "all_to_all"
         if fits and (call.algorithm == "auto" or (call.algorithm, call.kind) == ("halving", "all_reduce")):
             return selection.Choice("agreement", "small enough to ride with the agreement")
         if not candidates:

@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except mpicoll.Error as error:
         common.report_error(error)
         return 2 if isinstance(error, ValueError) else 1
+    except MemoryError as error:
+        common.report_error(mpicoll.Error(f"out of memory: {error}"))
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -60,11 +60,15 @@ static Outcome advance_together(Node *node, Waiter *waiter, size_t offset, uint3
 }
 
 Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest, size_t payload_bytes) {
+    const size_t prefetched = payload_bytes <= PREFETCHED_BYTES ? payload_bytes : 0;
     uint32_t turn = ++node->meeting & 1;
     desk_of(node, node->rank)->mailboxes[turn].digest = digest;
     TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting,
-                         payload_bytes <= PREFETCHED_BYTES ? payload_bytes : 0));
-    claim_line(&desk_of(node, node->rank)->mailboxes[!turn]);
+                         prefetched));
+    Mailbox *next = &desk_of(node, node->rank)->mailboxes[!turn];
+    claim_line(next);
+    for (size_t at = 0; at < node->lent_bytes; at += LINE) claim_line(next->payload + at);
+    node->lent_bytes = prefetched > sizeof next->inline_payload ? prefetched : 0;
     for (int rank = 0; rank < node->size; rank++)
         if (rank != node->rank && desk_of(node, rank)->mailboxes[turn].digest != digest) return DISAGREED;
     return DONE;

@@ -42,6 +42,7 @@ typedef struct {
     size_t desk_stride, slot_bytes;
     size_t cache_bytes; /* this rank's part of the last-level cache */
     uint32_t meeting, progress;
+    size_t lent_bytes; /* of the last meeting's payload, whose lines now lie in the peers' caches */
     Segment *segments;
     int segment_count;
 } Node;

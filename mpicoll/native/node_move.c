@@ -54,8 +54,8 @@ static Outcome move_through_slots(Node *node, Waiter *waiter, const Movement *mo
     Copy *deliver = touched > node->cache_bytes ? kernels->stream : kernels->copy;
 
     for (size_t round = 0; round <= pieces; round++) {
-        if (size > 1) stage(node, movement, slot_of(node, node->rank, round % 2), source, round, piece);
         keep_own(node, movement, deliver, source, target, round, piece);
+        if (size > 1) stage(node, movement, slot_of(node, node->rank, round % 2), source, round, piece);
         for (size_t offset = 1; round && offset < size; offset++) {
             int rank = (int)((node->rank + offset) % size);
             Span take = movement->takes[rank];

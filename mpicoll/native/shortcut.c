@@ -2,7 +2,7 @@
  * teaches the engine; a later call with the same dtypes, shapes and keyword objects skips Python. */
 #include "engine.h"
 
-enum { OP, ROOT, ALGORITHM, REPRODUCIBLE, OUT, KEYWORDS, MAX_DIMENSIONS = 5, MEMOS = 512 };
+enum { OP, ROOT, ALGORITHM, REPRODUCIBLE, OUT, KEYWORDS, MAX_DIMENSIONS = 5, MEMOS = 512, WAYS = 8 };
 enum { NOTHING, GIVEN_X, GIVEN_OUT, NEW_ARRAY };
 
 typedef struct {
@@ -60,13 +60,20 @@ static inline bool describe(PyObject *object, Form *form, uint64_t *hash) {
     return true;
 }
 
-/* Fills in the key and returns its place in the table, or NULL for a call that only Python takes. */
-static inline Memo *place_of(Engine *engine, Key *key, Py_ssize_t kind, PyObject *x, PyObject *const *keywords) {
+/* Fills in the key and returns its memo, or else the place for a new one. NULL for a call that only
+ * Python takes. A key has several places, so that two calls in one loop do not keep evicting each other. */
+static inline Memo *place_of(Engine *engine, Key *key, Py_ssize_t kind, PyObject *x, PyObject *const *keywords,
+                             bool *found) {
     *key = (Key){kind, {keywords[OP], keywords[ROOT], keywords[ALGORITHM], keywords[REPRODUCIBLE]}, {0}, {0}};
     uint64_t hash = (uint64_t)kind;
     for (int index = 0; index < OUT; index++) hash += (uintptr_t)keywords[index] << index;
     if (!engine->memos || !describe(x, &key->x, &hash) || !describe(keywords[OUT], &key->out, &hash)) return NULL;
-    return &engine->memos[(hash * 0x9e3779b97f4a7c15u >> 40) % MEMOS];
+    Memo *first = &engine->memos[(hash * 0x9e3779b97f4a7c15u >> 40) % (MEMOS - WAYS)];
+    for (Memo *memo = first; memo < first + WAYS; memo++) {
+        *found = memo->held && !memcmp(key, &memo->key, sizeof *key);
+        if (*found || !memo->held) return memo;
+    }
+    return first + engine->sequence % WAYS;
 }
 
 PyObject *engine_learn(Engine *engine, PyObject *arguments) {
@@ -78,7 +85,8 @@ PyObject *engine_learn(Engine *engine, PyObject *arguments) {
                           &memo.result, &memo.new_array_arguments, &memo.x_bytes, &memo.out_bytes, &memo.safe_overlap))
         return NULL;
     if (!engine->memos && !engine->stopped && !(engine->memos = calloc(MEMOS, sizeof(Memo)))) return PyErr_NoMemory();
-    Memo *place = place_of(engine, &memo.key, kind, x, keywords);
+    bool found;
+    Memo *place = place_of(engine, &memo.key, kind, x, keywords, &found);
     if (!place) Py_RETURN_NONE;
     memo.held = PyTuple_Pack(8, memo.plan, memo.new_array_arguments, keywords[OP], keywords[ROOT], keywords[ALGORITHM],
                              keywords[REPRODUCIBLE], memo.key.x.dtype ? memo.key.x.dtype : Py_None,
@@ -129,8 +137,9 @@ static PyObject *shortcut_call(Shortcut *self, PyObject *const *arguments, Py_ss
         if ((known = self->accepted >> index & 1)) keywords[index] = arguments[count + given];
     }
     Key key;
-    const Memo *memo = known ? place_of(engine, &key, self->kind, x, keywords) : NULL;
-    if (!memo || !memo->held || memcmp(&key, &memo->key, sizeof key) || !usable(memo, x, keywords[OUT]) || !claim_engine(engine))
+    bool found = false;
+    const Memo *memo = known ? place_of(engine, &key, self->kind, x, keywords, &found) : NULL;
+    if (!found || !usable(memo, x, keywords[OUT]) || !claim_engine(engine))
         return call_python(self, arguments, count, names);
 
     /* Another thread may replace the memo while this one waits. */

@@ -24,6 +24,7 @@ _OPS = {
     "BOR": "bor",
     "BXOR": "bxor",
 }
+_OP_OF_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
 _SEPARATE_BYTES = 256 << 10  # from here a call for each tensor of a list costs less than packing them
 
 
@@ -85,6 +86,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(comm.rank, comm.size)
         self.comm, self._store, self._owned, self._completer = comm, store, owned, Completer()
         self._name = self._description = ""
+        self._finished = Work(self._completer, [], [])
         self._deferred: list[tuple[Callable[[], Handle], list[Handle]]] = []
         self._coalesced: list[Work] | None = None
 
@@ -97,6 +99,15 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        # A blocking call on a plain tensor goes straight to the C core. Nobody looks at its Work.
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
+            try:
+                array, op = tensors[0].numpy(), _OP_OF_TYPE[opts.reduceOp.op]
+            except (TypeError, RuntimeError, KeyError):  # bfloat16, sparse, on a GPU, or needing gradients
+                pass
+            else:
+                self.comm.all_reduce(array, op=op)
+                return self._finished
         tensors, batch = [tensors] if isinstance(tensors, Tensor) else tensors, _Batch(self.comm, opts)
         for tensor in tensors:
             if tensor.is_sparse:

@@ -73,6 +73,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.before_wait:
             self.before_wait()
+        if not self._handles and not self._finish:
+            return True
         if timeout:
             until = time.monotonic() + timeout.total_seconds()
             polling.poll(lambda: all(handle.done() for handle in self._handles) or time.monotonic() > until)
