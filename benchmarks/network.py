@@ -22,7 +22,8 @@ FORCED = ["ring", "tree", "halving", "hierarchical"]
 class Benchmark:
     def __init__(self, hosts, mpi):
         self.hosts, self.mpi, self.targets = hosts, mpi, Targets()
-        self.variables = {"MPICOLL_TUNING_DIR": hosts.folder}
+        # mpicoll yields by itself. Open MPI's own yields would hand a busy thread whole time slices.
+        self.variables = {"MPICOLL_TUNING_DIR": hosts.folder, "OMPI_MCA_mpi_yield_when_idle": 0}
 
     def measure(self, ranks_per_host, names, sizes, round_robin=False, **request):
         launcher = self.hosts.launcher(ranks_per_host, self.mpi, round_robin)

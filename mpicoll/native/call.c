@@ -90,7 +90,7 @@ static Outcome follow_route(Call *call) {
 Outcome perform_call(Call *call) {
     Engine *engine = call->engine;
     call->waiter = (Waiter){.posted = begin_record, .settle = release_gil, .stalled = report_stall,
-                            .crowded = engine->node.crowded || call->asynchronous};
+                            .crowded = engine->node.crowded || call->asynchronous, .beside_caller = call->asynchronous};
     Outcome outcome = follow_route(call);
     announce_posted(&call->waiter);
     if (call->recording != UNRECORDED)

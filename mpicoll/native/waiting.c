@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { FREE_POLLS = 128, SPIN_NANOSECONDS = 20000, REPORT_NANOSECONDS = 50000000 };
+enum { FREE_POLLS = 128, SPIN_NANOSECONDS = 20000, COSTLY_YIELD_NANOSECONDS = 500000, REPORT_NANOSECONDS = 50000000 };
 
 static inline void relax(void) {
 #if defined(__x86_64__)
@@ -29,8 +29,10 @@ Advice stall_advice(Stall *stall, Waiter *waiter, uint64_t yield_nanoseconds) {
         stall->reported = stall->waited;
         return REPORT;
     }
-    if (stall->waited > yield_nanoseconds) return SLEEP;
+    if (stall->waited > yield_nanoseconds || waiter->napping) return SLEEP;
     sched_yield();
+    /* A yield to a busy thread costs its whole time slice, while a sleeper gets the core back on waking. */
+    waiter->napping = waiter->beside_caller && now() - stall->since - stall->waited > COSTLY_YIELD_NANOSECONDS;
     return POLL_AGAIN;
 }
 

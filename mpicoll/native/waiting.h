@@ -24,6 +24,7 @@ struct Waiter {
     Outcome (*meanwhile)(void *); /* other work to keep moving, or NULL */
     void *meanwhile_argument;
     bool crowded;                 /* cores are shared, so spinning only delays the peer */
+    bool beside_caller, napping;  /* an async call, and one whose yields have proved costly */
     uint64_t agreed_at;           /* when a long call's agreement ended */
     int mpi_error;
 };
