@@ -65,19 +65,21 @@ def start_mpi() -> Any:
     if mpi.Is_finalized():
         raise LaunchError("MPI has already been finalized in this process")
     if not mpi.Is_initialized():
-        # These launches abort inside MPI_Init, with nothing to say why.
-        if _srun_tasks() > 1:
-            has_pmix, needs_pmix = bool(foreign("PMIX_RANK")), srun_plugin(mpi) == "pmix"
-            if (has_pmix and srun_plugin(mpi) == "pmi2") or (needs_pmix and not has_pmix and not foreign("PMI_RANK")):
-                raise LaunchError(f"srun started {_srun_tasks()} tasks that cannot join: {_srun_cure(mpi)}")
-        if foreign_count("OMPI_COMM_WORLD_SIZE") > 1 and srun_plugin(mpi) != "pmix" and not foreign("PMI_RANK"):
-            raise LaunchError(
-                f"Open MPI's launcher started these processes: use the mpiexec that belongs to {library_name(mpi)}"
-            )
+        _refuse_what_would_abort(mpi)
         _initialize(mpi)
     if mpi.COMM_WORLD.size == 1:
         _refuse_separate_worlds(mpi)
     return mpi
+
+
+def _refuse_what_would_abort(mpi: Any) -> None:
+    """These launches end inside MPI_Init, with nothing to say why. Other libraries may load either protocol."""
+    vendor, offers_pmix, offers_pmi = mpi.get_vendor()[0], bool(foreign("PMIX_RANK")), bool(foreign("PMI_RANK"))
+    lacks_pmix = vendor == "MPICH" and srun_plugin(mpi) == "pmi2"
+    if _srun_tasks() > 1 and (lacks_pmix if offers_pmix else vendor == "Open MPI" and not offers_pmi):
+        raise LaunchError(f"srun started {_srun_tasks()} tasks that cannot join: {_srun_cure(mpi)}")
+    if foreign_count("OMPI_COMM_WORLD_SIZE") > 1 and lacks_pmix and not offers_pmi:
+        raise LaunchError(f"Open MPI's launcher started this: use the mpiexec that belongs to {library_name(mpi)}")
 
 
 def _initialize(mpi: Any) -> None:

@@ -13,6 +13,7 @@ from mpicoll.backends.pairwise import Form, Operation, Pairwise
 from mpicoll.calls import Call
 from mpicoll.diagnostics import records
 from mpicoll.dispatch import Dispatcher
+from mpicoll.errors import Error
 from mpicoll.handles import Finished, Handle, warn_of_no_progress
 from mpicoll.native import core
 from mpicoll.requests import checked_rank, whole_number, writable_operand
@@ -27,6 +28,7 @@ class Message(Handle):
         self.problem: Exception | None = None
         self.launched: Handle | None = None
         self._result: tuple[Any] | None = None
+        self.started = False
         self.site = core.current_site()
         self.operation = Operation(sends, peer, tag, None, None, post.monitor.recorder.sites[self.site])
         try:
@@ -64,6 +66,8 @@ class Message(Handle):
         return self.operation.done and (self.launched is None or self.launched.done())
 
     def wait(self) -> Any:
+        if not self.started:
+            raise Error("a send or receive in `with comm.group():` starts when the block ends: wait for it after")
         self._post.wait_for([self])
         self._post.unheard.discard(self)
         if self.operation.error:
@@ -165,6 +169,7 @@ class Post:
             record = core.begin_record(self.monitor.id, call.label("direct"), call.nbytes, peer, message.site, async_op)
             operation.on_done = partial(self._finished, message, record)
             self._pending.add(message)
+            message.started = True
             self._pairwise.start(operation)
         if not self.gpu.staged and any(message.on_gpu or len(messages) > 1 for message in messages):
             self.wait_for(messages)

@@ -52,6 +52,9 @@ def _read(name: str) -> str:
         text: str = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    if not text.strip():
+        raise InputError(f"the profile {name} is empty")
+    text = text.replace("\xa0", " ")  # as pasted from a web page
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 

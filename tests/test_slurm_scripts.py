@@ -43,7 +43,7 @@ def test_the_shipped_profiles_give_valid_scripts(site, job):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_reads_the_same_from_windows(tmp_path, encoding):
-    (tmp_path / "site.toml").write_bytes(PROFILE.replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "site.toml").write_bytes(PROFILE.replace("\n", "\r\n").replace("= ", "=\xa0").encode(encoding))
     lines = cli("slurm", "zero", "--account", "chem", env={"MPICOLL_SITE": tmp_path / "site.toml"}).ok().out.split("\n")
     wanted = [
         "#SBATCH --account=chem",
@@ -62,6 +62,7 @@ def test_a_profile_reads_the_same_from_windows(tmp_path, encoding):
         ('gpu_style = "all"', "must be one of"),
         ('[env]\naccount = "a"', r"go above \[env\]"),
         ("account = a", "line 1"),
+        ("", "is empty"),
     ],
 )
 def test_a_mistaken_profile(tmp_path, text, words):

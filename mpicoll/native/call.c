@@ -12,10 +12,14 @@ static void begin_record(Waiter *waiter) {
         record->label = (uint32_t)plan->label;
         record->state = RUNNING;
     } else if (call->recording == NEW_CALL) {
-        engine->last_record = record_begin((Record){
-            .digest = (uint64_t)plan->digest, .bytes = (uint64_t)plan->recorded_bytes, .group = engine->group,
-            .sequence = ++engine->sequence, .peer = (int32_t)plan->root, .label = (uint32_t)plan->label,
-            .site = (uint16_t)(call->site < 0 ? calling_site() : call->site), .asynchronous = call->asynchronous});
+        engine->last_record = record_begin((Record){.digest = (uint64_t)plan->digest,
+                                                    .bytes = (uint64_t)plan->recorded_bytes,
+                                                    .group = engine->group,
+                                                    .sequence = ++engine->sequence,
+                                                    .peer = (int32_t)plan->root,
+                                                    .label = (uint32_t)plan->label,
+                                                    .site = (uint16_t)(call->site < 0 ? calling_site() : call->site),
+                                                    .asynchronous = call->asynchronous});
     }
 }
 
@@ -33,7 +37,8 @@ static Outcome report_stall(Waiter *waiter, uint64_t nanoseconds, const int *lat
     Call *call = (Call *)waiter;
     hold_gil(call);
     PyObject *result = NULL, *ranks = PyErr_CheckSignals() ? NULL : PyTuple_New(late_count);
-    for (int index = 0; ranks && index < late_count; index++) PyTuple_SetItem(ranks, index, PyLong_FromLong(late[index]));
+    for (int index = 0; ranks && index < late_count; index++)
+        PyTuple_SetItem(ranks, index, PyLong_FromLong(late[index]));
     if (ranks) result = PyObject_CallFunction(call->engine->on_stall, "dN", (double)nanoseconds / 1e9, ranks);
     if (!result) return FAILED;
     Py_DECREF(result);
@@ -61,8 +66,9 @@ static Outcome run_steps(Call *call, Fold *fold, const char *source, char *targe
         TRY(link_post(&engine->link, waiter, true, plan->notice, plan->notice_bytes, (int)rank, NOTICE_TAG, &request));
         TRY(link_await(&engine->link, waiter, &request, 1));
     }
-    Program program = {plan->steps, plan->step_count, (size_t)plan->chunks, (size_t)plan->stride, (size_t)plan->lanes,
-                       (size_t)plan->lane_bytes, plan->spans, fold, (int)plan->wire_type, (uint64_t)plan->digest};
+    Program program = {plan->steps,          plan->step_count,         (size_t)plan->chunks, (size_t)plan->stride,
+                       (size_t)plan->lanes,  (size_t)plan->lane_bytes, plan->spans,          fold,
+                       (int)plan->wire_type, (uint64_t)plan->digest};
     return link_run(&engine->link, &engine->node, waiter, &program, source, target);
 }
 
@@ -76,11 +82,14 @@ static Outcome follow_route(Call *call) {
     switch (plan->route) {
     case REDUCE_ON_NODE:
         return node_reduce(node, &call->waiter, (uint64_t)plan->digest,
-                           &(Reduction){fold, divisor, (int)plan->deliver_to, plan->spans, (size_t)plan->bytes}, source, target);
+                           &(Reduction){fold, divisor, (int)plan->deliver_to, plan->spans, (size_t)plan->bytes}, source,
+                           target);
     case MOVE_ON_NODE:
         return node_move(node, &call->waiter, (uint64_t)plan->digest,
-                         &(Movement){plan->dealt, plan->spans + node->size, plan->spans, (size_t)plan->longest}, source, target);
-    case RIDE: return agree(call, &(Ride){fold, divisor, (size_t)plan->bytes, plan->spans[0], plan->spans[1]}, source, target);
+                         &(Movement){plan->dealt, plan->spans + node->size, plan->spans, (size_t)plan->longest}, source,
+                         target);
+    case RIDE:
+        return agree(call, &(Ride){fold, divisor, (size_t)plan->bytes, plan->spans[0], plan->spans[1]}, source, target);
     case RUN_STEPS: return run_steps(call, fold, source, target);
     default: return agree(call, &(Ride){0}, NULL, NULL);
     }
@@ -89,12 +98,18 @@ static Outcome follow_route(Call *call) {
 /* Starts and ends with the GIL in either state; `released` tells which. */
 Outcome perform_call(Call *call) {
     Engine *engine = call->engine;
-    call->waiter = (Waiter){.posted = begin_record, .settle = release_gil, .stalled = report_stall,
-                            .crowded = engine->node.crowded || call->asynchronous, .beside_caller = call->asynchronous};
+    call->waiter = (Waiter){.posted = begin_record,
+                            .settle = release_gil,
+                            .stalled = report_stall,
+                            .crowded = engine->node.crowded || call->asynchronous,
+                            .beside_caller = call->asynchronous};
     Outcome outcome = follow_route(call);
     announce_posted(&call->waiter);
     if (call->recording != UNRECORDED)
-        record_end(engine->last_record, outcome == DONE ? SUCCEEDED : outcome == DISAGREED ? MISMATCHED : BROKE,
+        record_end(engine->last_record,
+                   outcome == DONE        ? SUCCEEDED
+                   : outcome == DISAGREED ? MISMATCHED
+                                          : BROKE,
                    call->waiter.agreed_at, &engine->totals);
     return outcome;
 }
@@ -105,8 +120,8 @@ void report_failure(Call *call) {
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     call->engine->stopped = true;
-    Py_XDECREF(PyObject_CallFunction(call->engine->on_failure, "Oi(OOO)", error ? error : Py_None, call->waiter.mpi_error,
-                                     call->plan, call->source, call->target));
+    Py_XDECREF(PyObject_CallFunction(call->engine->on_failure, "Oi(OOO)", error ? error : Py_None,
+                                     call->waiter.mpi_error, call->plan, call->source, call->target));
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);

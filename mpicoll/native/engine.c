@@ -4,8 +4,8 @@
 #include <structmember.h>
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"memory", "local_rank", "ranks", "slot_bytes", "cache_bytes", "crowded", "mpi",
-                            "pattern", "group", "on_stall", "on_failure", NULL};
+    static char *names[] = {"memory", "local_rank", "ranks", "slot_bytes", "cache_bytes", "crowded",
+                            "mpi",    "pattern",    "group", "on_stall",   "on_failure",  NULL};
     PyObject *memory, *ranks, *pattern, *on_stall, *on_failure;
     int local_rank, crowded;
     unsigned group;
@@ -22,13 +22,17 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&engine->changed, &monotonic);
     pthread_mutex_init(&engine->lock, NULL);
-    if (!(engine->tables = PyTuple_Pack(2, ranks, pattern)) || PyObject_GetBuffer(memory, &engine->memory, PyBUF_WRITABLE)) {
+    if (!(engine->tables = PyTuple_Pack(2, ranks, pattern)) ||
+        PyObject_GetBuffer(memory, &engine->memory, PyBUF_WRITABLE)) {
         Py_DECREF(engine);
         return NULL;
     }
-    engine->node = (Node){.rank = local_rank, .size = (int)(PyBytes_Size(ranks) / (Py_ssize_t)sizeof(int)),
-                          .ranks = (const int *)PyBytes_AsString(ranks), .memory = engine->memory.buf,
-                          .desk_stride = DESK_HEADER + SLOTS * (size_t)slot_bytes, .slot_bytes = (size_t)slot_bytes,
+    engine->node = (Node){.rank = local_rank,
+                          .size = (int)(PyBytes_Size(ranks) / (Py_ssize_t)sizeof(int)),
+                          .ranks = (const int *)PyBytes_AsString(ranks),
+                          .memory = engine->memory.buf,
+                          .desk_stride = DESK_HEADER + SLOTS * (size_t)slot_bytes,
+                          .slot_bytes = (size_t)slot_bytes,
                           .cache_bytes = (size_t)cache_bytes};
     engine->link.mpi = (Mpi){(void *)mpi[0], (void *)mpi[1], (void *)mpi[2], (Handle)mpi[3], (Handle)mpi[4]};
     engine->link.pattern = (const Exchange *)PyBytes_AsString(pattern);
@@ -77,8 +81,12 @@ static PyObject *engine_run(Engine *engine, PyObject *const *arguments, Py_ssize
         engine->disagreed = false;
         Py_RETURN_FALSE;
     }
-    Call call = {.engine = engine, .plan = (Plan *)arguments[0], .source = arguments[1], .target = arguments[2],
-                 .recording = (int)PyLong_AsLong(arguments[3]), .site = (int)PyLong_AsLong(arguments[4])};
+    Call call = {.engine = engine,
+                 .plan = (Plan *)arguments[0],
+                 .source = arguments[1],
+                 .target = arguments[2],
+                 .recording = (int)PyLong_AsLong(arguments[3]),
+                 .site = (int)PyLong_AsLong(arguments[4])};
     call.asynchronous = call.site >= 0;
     Outcome outcome = perform_call(&call);
     hold_gil(&call);
@@ -139,7 +147,13 @@ static PyMemberDef members[] = {
 };
 
 PyType_Spec engine_spec = {
-    "mpicoll.native._core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, engine_new}, {Py_tp_dealloc, engine_free}, {Py_tp_methods, methods},
-                    {Py_tp_members, members}, {0, NULL}},
+    "mpicoll.native._core.Engine",
+    sizeof(Engine),
+    0,
+    Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, engine_new},
+                    {Py_tp_dealloc, engine_free},
+                    {Py_tp_methods, methods},
+                    {Py_tp_members, members},
+                    {0, NULL}},
 };

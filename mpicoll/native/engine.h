@@ -41,10 +41,26 @@ typedef struct {
 
 enum { ONLY_AGREE, REDUCE_ON_NODE, MOVE_ON_NODE, RIDE, RUN_STEPS };
 
-#define PLAN_FIELDS(X)                                                                             \
-    X(digest) X(route) X(label) X(recorded_bytes) X(root) X(type) X(op) X(divisor) X(bytes)        \
-    X(deliver_to) X(dealt) X(longest) X(chunks) X(stride) X(lanes) X(lane_bytes) X(wire_type)      \
-    X(notified_from) X(notified_to)
+#define PLAN_FIELDS(X) \
+    X(digest)          \
+    X(route)           \
+    X(label)           \
+    X(recorded_bytes)  \
+    X(root)            \
+    X(type)            \
+    X(op)              \
+    X(divisor)         \
+    X(bytes)           \
+    X(deliver_to)      \
+    X(dealt)           \
+    X(longest)         \
+    X(chunks)          \
+    X(stride)          \
+    X(lanes)           \
+    X(lane_bytes)      \
+    X(wire_type)       \
+    X(notified_from)   \
+    X(notified_to)
 
 typedef struct {
     PyObject_HEAD

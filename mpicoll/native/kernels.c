@@ -28,7 +28,7 @@ enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
 #define DIVIDES(type) ((type)0.5 != 0)
 
 #define ADD(a, b) ((a) + (b))
-#define MULTIPLY(a, b) (1u * (a) * (b)) /* 1u: narrow integers would be promoted to signed int */
+#define MULTIPLY(a, b) (1u * (a) * (b))                       /* 1u: narrow integers would be promoted to signed int */
 #define LESSER(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b)) /* NaN spreads from either side */
 #define GREATER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define BOTH(a, b) ((a) & (b))
@@ -36,21 +36,27 @@ enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
 #define DIFFERENT(a, b) ((a) ^ (b))
 
 /* Signed integers add and multiply as their unsigned twins do, wrapping as in NumPy. */
-#define ORDERED(X, name, type, wide, kind) \
-    X(min_##name, type, wide, kind, LESSER) X(max_##name, type, wide, kind, GREATER)
-#define ARITHMETIC(X, name, type, wide, kind) \
-    X(sum_##name, type, wide, kind, ADD) X(prod_##name, type, wide, kind, MULTIPLY) ORDERED(X, name, type, wide, kind)
-#define INTEGERS(X, bits)                                            \
+#define ORDERED(X, name, type, wide, kind)  \
+    X(min_##name, type, wide, kind, LESSER) \
+    X(max_##name, type, wide, kind, GREATER)
+#define ARITHMETIC(X, name, type, wide, kind)  \
+    X(sum_##name, type, wide, kind, ADD)       \
+    X(prod_##name, type, wide, kind, MULTIPLY) \
+    ORDERED(X, name, type, wide, kind)
+#define INTEGERS(X, bits)                                         \
     ARITHMETIC(X, u##bits, uint##bits##_t, uint##bits##_t, PLAIN) \
     ORDERED(X, i##bits, int##bits##_t, int##bits##_t, PLAIN)
-#define EVERY_FOLD(X)                                                   \
-    INTEGERS(X, 8) INTEGERS(X, 16) INTEGERS(X, 32) INTEGERS(X, 64)      \
-    ARITHMETIC(X, f16, uint16_t, float, F16)                            \
-    ARITHMETIC(X, bf16, uint16_t, float, BF16)                          \
-    ARITHMETIC(X, f32, float, float, PLAIN)                             \
-    ARITHMETIC(X, f64, double, double, PLAIN)                           \
-    X(and_u8, uint8_t, uint8_t, PLAIN, BOTH)                            \
-    X(or_u8, uint8_t, uint8_t, PLAIN, EITHER)                           \
+#define EVERY_FOLD(X)                          \
+    INTEGERS(X, 8)                             \
+    INTEGERS(X, 16)                            \
+    INTEGERS(X, 32)                            \
+    INTEGERS(X, 64)                            \
+    ARITHMETIC(X, f16, uint16_t, float, F16)   \
+    ARITHMETIC(X, bf16, uint16_t, float, BF16) \
+    ARITHMETIC(X, f32, float, float, PLAIN)    \
+    ARITHMETIC(X, f64, double, double, PLAIN)  \
+    X(and_u8, uint8_t, uint8_t, PLAIN, BOTH)   \
+    X(or_u8, uint8_t, uint8_t, PLAIN, EITHER)  \
     X(xor_u8, uint8_t, uint8_t, PLAIN, DIFFERENT)
 
 #define READ_PLAIN(value) (value)
@@ -61,35 +67,35 @@ enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
 #define WRITE_BF16 to_bfloat16
 
 /* What is left after the last whole block, one element at a time. */
-#define FOLD_SINGLY(name, type, wide, kind, op)                                                      \
+#define FOLD_SINGLY(name, type, wide, kind, op)                                                       \
     __attribute__((noinline)) static void name##_singly(const Operands *all, size_t at, size_t end) { \
-        for (; at < end; at += sizeof(type)) {                                                       \
-            wide total = READ_##kind(*(const type *)(all->sources[0] + at));                         \
-            for (int source = 1; source < all->source_count; source++) {                             \
-                wide next = READ_##kind(*(const type *)(all->sources[source] + at));                 \
-                total = (wide)op(total, next);                                                       \
-            }                                                                                        \
-            if (DIVIDES(wide) && all->divisor != 1) total /= (wide)all->divisor;                     \
-            for (int target = 0; target < all->target_count; target++)                               \
-                *(type *)(all->targets[target] + at) = WRITE_##kind(total);                          \
-        }                                                                                            \
+        for (; at < end; at += sizeof(type)) {                                                        \
+            wide total = READ_##kind(*(const type *)(all->sources[0] + at));                          \
+            for (int source = 1; source < all->source_count; source++) {                              \
+                wide next = READ_##kind(*(const type *)(all->sources[source] + at));                  \
+                total = (wide)op(total, next);                                                        \
+            }                                                                                         \
+            if (DIVIDES(wide) && all->divisor != 1) total /= (wide)all->divisor;                      \
+            for (int target = 0; target < all->target_count; target++)                                \
+                *(type *)(all->targets[target] + at) = WRITE_##kind(total);                           \
+        }                                                                                             \
     }
 EVERY_FOLD(FOLD_SINGLY)
 
-#define COMPLEX_PRODUCT(name, type)                                              \
-    static void name(const Operands *all, size_t bytes) {                        \
-        for (size_t at = 0; at < bytes; at += 2 * sizeof(type)) {                \
-            const type *next = (const type *)(all->sources[0] + at);             \
-            type total[2] = {next[0], next[1]};                                  \
-            for (int source = 1; source < all->source_count; source++) {         \
-                next = (const type *)(all->sources[source] + at);                \
-                type real = total[0] * next[0] - total[1] * next[1];             \
-                total[1] = total[0] * next[1] + total[1] * next[0];              \
-                total[0] = real;                                                 \
-            }                                                                    \
-            for (int target = 0; target < all->target_count; target++)           \
-                memcpy(all->targets[target] + at, total, sizeof total);          \
-        }                                                                        \
+#define COMPLEX_PRODUCT(name, type)                                      \
+    static void name(const Operands *all, size_t bytes) {                \
+        for (size_t at = 0; at < bytes; at += 2 * sizeof(type)) {        \
+            const type *next = (const type *)(all->sources[0] + at);     \
+            type total[2] = {next[0], next[1]};                          \
+            for (int source = 1; source < all->source_count; source++) { \
+                next = (const type *)(all->sources[source] + at);        \
+                type real = total[0] * next[0] - total[1] * next[1];     \
+                total[1] = total[0] * next[1] + total[1] * next[0];      \
+                total[0] = real;                                         \
+            }                                                            \
+            for (int target = 0; target < all->target_count; target++)   \
+                memcpy(all->targets[target] + at, total, sizeof total);  \
+        }                                                                \
     }
 COMPLEX_PRODUCT(prod_c64, float)
 COMPLEX_PRODUCT(prod_c128, double)

@@ -30,10 +30,9 @@ typedef struct {
     const char *name;
     Fold *fold[TYPES][OPS];
     Copy *copy;
-    Copy *stream; /* a copy whose stores bypass the cache, where the CPU can */
+    Copy *stream;                          /* a copy whose stores bypass the cache, where the CPU can */
     Convert *narrow[TYPES], *widen[TYPES]; /* between float32 and F16 or BF16 */
-    void (*adamw)(float *weights, const float *gradients, float *mean, float *square, size_t count,
-                  AdamStep step);
+    void (*adamw)(float *weights, const float *gradients, float *mean, float *square, size_t count, AdamStep step);
     double (*sum_squares)(const float *values, size_t count);
 } Kernels;
 

@@ -15,8 +15,9 @@ Outcome link_post(Link *link, Waiter *waiter, bool sends, const char *data, size
                   Request *request) {
     const Mpi *mpi = &link->mpi;
     *request = (Request){0, peer};
-    return checked(waiter, sends ? mpi->isend(data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle)
-                                 : mpi->irecv((char *)data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle));
+    return checked(waiter,
+                   sends ? mpi->isend(data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle)
+                         : mpi->irecv((char *)data, (int)bytes, mpi->byte, peer, tag, mpi->comm, &request->handle));
 }
 
 /* Moves `finished` past the requests that are complete, up to the first that is not. */
@@ -59,7 +60,8 @@ static Outcome exchange_ballots(Link *link, Waiter *waiter, const Ride *ride) {
         Request requests[2];
         size_t count = 0;
         if (exchange->does & (MERGES | ADOPTS))
-            TRY(link_post(link, waiter, false, (char *)theirs, sizeof *theirs, peer, AGREEMENT_TAG, &requests[count++]));
+            TRY(link_post(link, waiter, false, (char *)theirs, sizeof *theirs, peer, AGREEMENT_TAG,
+                          &requests[count++]));
         if (exchange->does & TELLS)
             TRY(link_post(link, waiter, true, (char *)own, bytes, peer, AGREEMENT_TAG, &requests[count++]));
         announce_posted(waiter);

@@ -67,10 +67,10 @@ typedef struct {
 typedef struct {
     int64_t verb, bytes, total;
     Place to, from;
-    int64_t peer;          /* SEND, RECEIVE; for FOLD, where `from` stands among the sources */
+    int64_t peer; /* SEND, RECEIVE; for FOLD, where `from` stands among the sources */
     int64_t halved;
     int64_t fan, others_at, divisor; /* FOLD: the other sources lie side by side in SCRATCH */
-    int64_t spans_at;      /* NODE_*: where the local ranks' shares start among the plan's spans */
+    int64_t spans_at;                /* NODE_*: where the local ranks' shares start among the plan's spans */
 } Step;
 
 typedef struct {

@@ -19,61 +19,66 @@
 #define STREAM(to, from) _mm256_stream_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #define MOVE(to, from) _mm256_storeu_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #else
-#define LOAD_FLOAT16(to, from) EACH(k, VECTOR / 4) (to)[k] = from_float16((from)[k])
-#define STORE_FLOAT16(to, from) EACH(k, VECTOR / 4) (to)[k] = to_float16((from)[k])
+#define LOAD_FLOAT16(to, from) \
+    EACH(k, VECTOR / 4) (to)[k] = from_float16((from)[k])
+#define STORE_FLOAT16(to, from) \
+    EACH(k, VECTOR / 4) (to)[k] = to_float16((from)[k])
 #endif
 
 /* How a block of each kind of element is loaded into accumulators, and packed from them. */
-#define LOAD_PLAIN(type, to, from) EACH(i, BLOCK / sizeof(type)) (to)[i] = ((const type *)(from))[i]
-#define PACK_PLAIN(type, to, from) EACH(i, BLOCK / sizeof(type)) ((type *)(to))[i] = (from)[i]
+#define LOAD_PLAIN(type, to, from) \
+    EACH(i, BLOCK / sizeof(type)) (to)[i] = ((const type *)(from))[i]
+#define PACK_PLAIN(type, to, from) \
+    EACH(i, BLOCK / sizeof(type)) ((type *)(to))[i] = (from)[i]
 #define LOAD_F16(type, to, from) \
     EACH(v, 4) LOAD_FLOAT16((to) + v * VECTOR / 4, (const uint16_t *)(from) + v * VECTOR / 4)
 #define PACK_F16(type, to, from) \
     EACH(v, 4) STORE_FLOAT16((uint16_t *)(to) + v * VECTOR / 4, (from) + v * VECTOR / 4)
 /* Two bfloat16 fill a 32-bit lane: a shift and a mask part them, with no shuffle. */
-#define LOAD_BF16(type, to, from)                                    \
-    EACH(i, BLOCK / 4) {                                             \
-        uint32_t pair = ((const Pair *)(from))[i];                   \
-        (to)[i] = float_of(pair << 16);                              \
-        (to)[BLOCK / 4 + i] = float_of(pair & 0xffff0000);           \
+#define LOAD_BF16(type, to, from)                          \
+    EACH(i, BLOCK / 4) {                                   \
+        uint32_t pair = ((const Pair *)(from))[i];         \
+        (to)[i] = float_of(pair << 16);                    \
+        (to)[BLOCK / 4 + i] = float_of(pair & 0xffff0000); \
     }
 #define PACK_BF16(type, to, from) \
     EACH(i, BLOCK / 4)            \
     ((Pair *)(to))[i] = round_upper((from)[i]) >> 16 | (round_upper((from)[BLOCK / 4 + i]) & 0xffff0000)
 
-#define FOLD(name, type, wide, kind, op)                                                          \
-    TARGET INLINE void NAMED(name##_block)(char *const *targets, int target_count,                \
-                                           const char *const *sources, int source_count,          \
-                                           int divisor, size_t at) {                              \
-        enum { LANES = BLOCK / sizeof(type) };                                                    \
-        wide total[LANES], next[LANES];                                                           \
-        LOAD_##kind(type, total, sources[0] + at);                                                \
-        for (int source = 1; source < source_count; source++) {                                   \
-            LOAD_##kind(type, next, sources[source] + at);                                        \
-            EACH(i, LANES) total[i] = (wide)op(total[i], next[i]);                                \
-        }                                                                                         \
-        if (DIVIDES(wide) && divisor != 1) EACH(i, LANES) total[i] /= (wide)divisor;              \
-        type packed[LANES]; \
-        PACK_##kind(type, packed, total); \
-        for (int target = 0; target < target_count; target++) EACH(v, 2) STORE(targets[target] + at + v * VECTOR, (char *)packed + v * VECTOR); \
-    }                                                                                             \
-    TARGET static void NAMED(name)(const Operands *operands, size_t bytes) {                      \
-        const Operands all = *operands;                                                           \
-        size_t whole = bytes - bytes % BLOCK;                                                     \
-        if (DIVIDES(wide) && all.source_count == 2 && all.target_count <= 2) { \
-            /* Local copies keep the pointers in registers across the stores. */ \
-            char *const targets[] = {all.targets[0], all.targets[all.target_count - 1]}; \
-            const char *const sources[] = {all.sources[0], all.sources[1]}; \
-            for (size_t at = 0; at < whole; at += BLOCK) { \
-                EACH(line, 2 * ((BLOCK + 63) / 64)) __builtin_prefetch(sources[line % 2] + at + line / 2 * 64 + PREFETCH_BYTES); \
-                NAMED(name##_block)(targets, all.target_count == 1 ? 1 : 2, sources, 2, all.divisor, at); \
-            } \
-        } else {                                                                                  \
-            for (size_t at = 0; at < whole; at += BLOCK)                                          \
-                NAMED(name##_block)(all.targets, all.target_count, all.sources, all.source_count, \
-                                    all.divisor, at);                                             \
-        }                                                                                         \
-        name##_singly(operands, whole, bytes);                                                    \
+#define FOLD(name, type, wide, kind, op)                                                                            \
+    TARGET INLINE void NAMED(name##_block)(char *const *targets, int target_count, const char *const *sources,      \
+                                           int source_count, int divisor, size_t at) {                              \
+        enum { LANES = BLOCK / sizeof(type) };                                                                      \
+        wide total[LANES], next[LANES];                                                                             \
+        LOAD_##kind(type, total, sources[0] + at);                                                                  \
+        for (int source = 1; source < source_count; source++) {                                                     \
+            LOAD_##kind(type, next, sources[source] + at);                                                          \
+            EACH(i, LANES) total[i] = (wide)op(total[i], next[i]);                                                  \
+        }                                                                                                           \
+        if (DIVIDES(wide) && divisor != 1)                                                                          \
+            EACH(i, LANES) total[i] /= (wide)divisor;                                                               \
+        type packed[LANES];                                                                                         \
+        PACK_##kind(type, packed, total);                                                                           \
+        for (int target = 0; target < target_count; target++)                                                       \
+            EACH(v, 2) STORE(targets[target] + at + v * VECTOR, (char *)packed + v * VECTOR);                       \
+    }                                                                                                               \
+    TARGET static void NAMED(name)(const Operands *operands, size_t bytes) {                                        \
+        const Operands all = *operands;                                                                             \
+        size_t whole = bytes - bytes % BLOCK;                                                                       \
+        if (DIVIDES(wide) && all.source_count == 2 && all.target_count <= 2) {                                      \
+            /* Local copies keep the pointers in registers across the stores. */                                    \
+            char *const targets[] = {all.targets[0], all.targets[all.target_count - 1]};                            \
+            const char *const sources[] = {all.sources[0], all.sources[1]};                                         \
+            for (size_t at = 0; at < whole; at += BLOCK) {                                                          \
+                EACH(line, 2 * ((BLOCK + 63) / 64))                                                                 \
+                    __builtin_prefetch(sources[line % 2] + at + line / 2 * 64 + PREFETCH_BYTES);                    \
+                NAMED(name##_block)(targets, all.target_count == 1 ? 1 : 2, sources, 2, all.divisor, at);           \
+            }                                                                                                       \
+        } else {                                                                                                    \
+            for (size_t at = 0; at < whole; at += BLOCK)                                                            \
+                NAMED(name##_block)(all.targets, all.target_count, all.sources, all.source_count, all.divisor, at); \
+        }                                                                                                           \
+        name##_singly(operands, whole, bytes);                                                                      \
     }
 EVERY_FOLD(FOLD)
 
@@ -87,7 +92,8 @@ TARGET static void NAMED(copy)(char *target, const char *source, size_t bytes) {
     if (bytes >= 4 * BLOCK) {
         at = -(uintptr_t)target % VECTOR;
         MOVE(target, source);
-        for (; at + BLOCK <= bytes; at += BLOCK) EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
+        for (; at + BLOCK <= bytes; at += BLOCK)
+            EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
     }
 #endif
     memcpy(target + at, source + at, bytes - at);
@@ -99,7 +105,8 @@ TARGET static void NAMED(stream)(char *target, const char *source, size_t bytes)
     if (bytes >= 4 * BLOCK) {
         at = -(uintptr_t)target % 64;
         memcpy(target, source, at);
-        for (; at + BLOCK <= bytes; at += BLOCK) EACH(v, 2) STREAM(target + at + v * VECTOR, source + at + v * VECTOR);
+        for (; at + BLOCK <= bytes; at += BLOCK)
+            EACH(v, 2) STREAM(target + at + v * VECTOR, source + at + v * VECTOR);
         _mm_sfence(); /* a release store does not order these */
     }
 #endif
@@ -130,9 +137,8 @@ TARGET static void NAMED(widen_bf16)(char *restrict target, const char *restrict
     EACH(i, count) ((float *)target)[i] = from_bfloat16(((const uint16_t *)source)[i]);
 }
 
-TARGET static void NAMED(adamw)(float *restrict weights, const float *restrict gradients,
-                                float *restrict mean, float *restrict square, size_t count,
-                                AdamStep step) {
+TARGET static void NAMED(adamw)(float *restrict weights, const float *restrict gradients, float *restrict mean,
+                                float *restrict square, size_t count, AdamStep step) {
     EACH(i, count) {
         float gradient = gradients[i] * step.gradient_scale;
         float m = step.beta1 * mean[i] + step.rest1 * gradient;
@@ -148,23 +154,39 @@ TARGET static void NAMED(adamw)(float *restrict weights, const float *restrict g
 TARGET static double NAMED(sum_squares)(const float *values, size_t count) {
     double partial[32] = {0}, total = 0;
     size_t at = 0;
-    for (; at + 32 <= count; at += 32) EACH(i, 32) partial[i] += (double)values[at + i] * values[at + i];
+    for (; at + 32 <= count; at += 32)
+        EACH(i, 32) partial[i] += (double)values[at + i] * values[at + i];
     for (; at < count; at++) total += (double)values[at] * values[at];
     EACH(i, 32) total += partial[i];
     return total;
 }
 
-#define INTEGER_ROW(own, unsigned_twin)                                                            \
-    {NAMED(sum_##unsigned_twin), NAMED(prod_##unsigned_twin), NAMED(min_##own), NAMED(max_##own), \
-     NAMED(and_u8),              NAMED(or_u8),                NAMED(xor_u8)}
+#define INTEGER_ROW(own, unsigned_twin) \
+    {NAMED(sum_##unsigned_twin),        \
+     NAMED(prod_##unsigned_twin),       \
+     NAMED(min_##own),                  \
+     NAMED(max_##own),                  \
+     NAMED(and_u8),                     \
+     NAMED(or_u8),                      \
+     NAMED(xor_u8)}
 #define FLOAT_ROW(own) {NAMED(sum_##own), NAMED(prod_##own), NAMED(min_##own), NAMED(max_##own)}
 
 static const Kernels NAMED(kernels) = {
     .name = SET_NAME,
-    .fold = {INTEGER_ROW(i8, u8), INTEGER_ROW(u8, u8), INTEGER_ROW(i16, u16), INTEGER_ROW(u16, u16),
-             INTEGER_ROW(i32, u32), INTEGER_ROW(u32, u32), INTEGER_ROW(i64, u64), INTEGER_ROW(u64, u64),
-             FLOAT_ROW(f16), FLOAT_ROW(bf16), FLOAT_ROW(f32), FLOAT_ROW(f64),
-             {NAMED(sum_f32), prod_c64}, {NAMED(sum_f64), prod_c128}},
+    .fold = {INTEGER_ROW(i8, u8),
+             INTEGER_ROW(u8, u8),
+             INTEGER_ROW(i16, u16),
+             INTEGER_ROW(u16, u16),
+             INTEGER_ROW(i32, u32),
+             INTEGER_ROW(u32, u32),
+             INTEGER_ROW(i64, u64),
+             INTEGER_ROW(u64, u64),
+             FLOAT_ROW(f16),
+             FLOAT_ROW(bf16),
+             FLOAT_ROW(f32),
+             FLOAT_ROW(f64),
+             {NAMED(sum_f32), prod_c64},
+             {NAMED(sum_f64), prod_c128}},
     .copy = NAMED(copy),
     .stream = NAMED(stream),
     .narrow = {[F16] = NAMED(narrow_f16), [BF16] = NAMED(narrow_bf16)},

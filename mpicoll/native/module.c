@@ -30,9 +30,9 @@ static PyObject *inspect_array(PyObject *Py_UNUSED(module), PyObject *arguments)
 static PyObject *adamw(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Array *weights, *gradients, *mean, *square;
     AdamStep step;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O!(fffffffff)", array_type, &weights, array_type, &gradients, array_type, &mean,
-                          array_type, &square, &step.gradient_scale, &step.decay, &step.beta1, &step.rest1, &step.beta2,
-                          &step.rest2, &step.step_size, &step.correction2, &step.epsilon))
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!(fffffffff)", array_type, &weights, array_type, &gradients, array_type,
+                          &mean, array_type, &square, &step.gradient_scale, &step.decay, &step.beta1, &step.rest1,
+                          &step.beta2, &step.rest2, &step.step_size, &step.correction2, &step.epsilon))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     kernels->adamw((float *)weights->data, (const float *)gradients->data, (float *)mean->data, (float *)square->data,
@@ -47,22 +47,21 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!nO!", array_type, &values, &block, array_type, &sums)) return NULL;
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t index = 0; index < sums->shape[0]; index++)
-        ((double *)sums->data)[index] = kernels->sum_squares((const float *)values->data + index * block,
-                                                             piece_bytes((size_t)values->shape[0], (size_t)index, (size_t)block));
+        ((double *)sums->data)[index] =
+            kernels->sum_squares((const float *)values->data + index * block,
+                                 piece_bytes((size_t)values->shape[0], (size_t)index, (size_t)block));
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"kernel_sets", kernel_sets, METH_NOARGS, NULL},
-    {"use_kernels", use_kernels, METH_O, NULL},
-    {"inspect_array", inspect_array, METH_VARARGS, NULL},
-    {"adamw", adamw, METH_VARARGS, NULL},
-    {"sum_squares", sum_squares, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"kernel_sets", kernel_sets, METH_NOARGS, NULL},      {"use_kernels", use_kernels, METH_O, NULL},
+    {"inspect_array", inspect_array, METH_VARARGS, NULL}, {"adamw", adamw, METH_VARARGS, NULL},
+    {"sum_squares", sum_squares, METH_VARARGS, NULL},     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mpicoll.native._core", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mpicoll.native._core", .m_size = -1,
+                                        .m_methods = functions};
 
 static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
@@ -72,9 +71,10 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *numpy = PyImport_ImportModule("numpy"), *module = numpy ? PyModule_Create(&definition) : NULL;
-    bool ready = module && (array_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray")) && !prepare_shortcuts(numpy) &&
-                 add_type(module, &plan_spec, &plan_type) && add_type(module, &engine_spec, NULL) &&
-                 add_type(module, &shortcut_spec, NULL) && !PyModule_AddFunctions(module, recorder_functions) &&
+    bool ready = module && (array_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray")) &&
+                 !prepare_shortcuts(numpy) && add_type(module, &plan_spec, &plan_type) &&
+                 add_type(module, &engine_spec, NULL) && add_type(module, &shortcut_spec, NULL) &&
+                 !PyModule_AddFunctions(module, recorder_functions) &&
                  !PyModule_AddIntConstant(module, "DESK_HEADER", DESK_HEADER) && !PyModule_AddIntMacro(module, SLOTS) &&
                  !PyModule_AddIntMacro(module, RIDING_BYTES) && !PyModule_AddIntMacro(module, MAX_LOCAL_RANKS);
     Py_XDECREF(numpy);

@@ -63,8 +63,7 @@ Outcome node_meet(Node *node, Waiter *waiter, uint64_t digest, size_t payload_by
     const size_t prefetched = payload_bytes <= PREFETCHED_BYTES ? payload_bytes : 0;
     uint32_t turn = ++node->meeting & 1;
     desk_of(node, node->rank)->mailboxes[turn].digest = digest;
-    TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting,
-                         prefetched));
+    TRY(advance_together(node, waiter, offsetof(Desk, mailboxes) + turn * sizeof(Mailbox), node->meeting, prefetched));
     Mailbox *next = &desk_of(node, node->rank)->mailboxes[!turn];
     claim_line(next);
     for (size_t at = 0; at < node->lent_bytes; at += LINE) claim_line(next->payload + at);

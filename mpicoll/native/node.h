@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
     int64_t id;
-    char *base;    /* rank 0's array; rank r's lies r strides on */
+    char *base; /* rank 0's array; rank r's lies r strides on */
     size_t stride;
 } Segment;
 
@@ -110,9 +110,9 @@ Outcome node_finish_round(Node *node, Waiter *waiter);
 bool node_find_sources(const Node *node, const char **sources);
 bool node_find_targets(const Node *node, char **targets);
 
-Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction *reduction,
-                    const char *source, char *target);
-Outcome node_move(Node *node, Waiter *waiter, uint64_t digest, const Movement *movement,
-                  const char *source, char *target);
+Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction *reduction, const char *source,
+                    char *target);
+Outcome node_move(Node *node, Waiter *waiter, uint64_t digest, const Movement *movement, const char *source,
+                  char *target);
 
 #endif

@@ -39,7 +39,8 @@ static Outcome move_in_one_step(Node *node, Waiter *waiter, uint64_t digest, con
     for (int rank = 0; rank < node->size; rank++) {
         Span take = movement->takes[rank];
         if (take.bytes && rank != node->rank)
-            kernels->copy(target + take.at, inbox(node, rank, bytes) + own_offer(node, movement) * piece, (size_t)take.bytes);
+            kernels->copy(target + take.at, inbox(node, rank, bytes) + own_offer(node, movement) * piece,
+                          (size_t)take.bytes);
     }
     return DONE;
 }
@@ -47,7 +48,10 @@ static Outcome move_in_one_step(Node *node, Waiter *waiter, uint64_t digest, con
 static Outcome move_through_slots(Node *node, Waiter *waiter, const Movement *movement, const char *source,
                                   char *target) {
     const size_t size = (size_t)node->size, budget = MAPPED_BYTES / size, unshared = node->slot_bytes / 2;
-    const size_t piece = (movement->dealt ? node->slot_bytes / size : unshared < budget ? unshared : budget) / LINE * LINE;
+    const size_t piece = (movement->dealt     ? node->slot_bytes / size
+                          : unshared < budget ? unshared
+                                              : budget) /
+                         LINE * LINE;
     const size_t pieces = (movement->longest + piece - 1) / piece;
     size_t touched = (size_t)movement->offers[0].bytes;
     for (size_t rank = 0; rank < size; rank++) touched += (size_t)movement->takes[rank].bytes;

@@ -59,7 +59,8 @@ static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction 
                 kernels->copy(target + share.at + (round - 2) * piece,
                               slot_of(node, (owner + 1) % size, (round - 2) % depth) + owner * piece, bytes);
             if ((bytes = piece_bytes((size_t)share.bytes, round, piece)))
-                kernels->copy(slot_of(node, own, round % depth) + owner * piece, source + share.at + round * piece, bytes);
+                kernels->copy(slot_of(node, own, round % depth) + owner * piece, source + share.at + round * piece,
+                              bytes);
         }
         size_t bytes = round >= 1 ? piece_bytes((size_t)shares[own].bytes, round - 1, piece) : 0;
         if (bytes) {
@@ -67,7 +68,8 @@ static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction 
             const char *sources[size];
             char *targets[2];
             int target_count = 0;
-            for (int rank = 0; rank < size; rank++) sources[rank] = slot_of(node, rank, (round - 1) % depth) + own * piece;
+            for (int rank = 0; rank < size; rank++)
+                sources[rank] = slot_of(node, rank, (round - 1) % depth) + own * piece;
             if (collected && size > 1) targets[target_count++] = (char *)sources[(own + 1) % size];
             if (whole || !collected) targets[target_count++] = target + (whole ? shares[own].at : 0) + at;
             sources[own] = source + shares[own].at + at;

@@ -15,15 +15,15 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *fie
 
     Py_ssize_t unknown = fields ? PyDict_Size(fields) : 0;
     PyObject *value;
-#define X(name)                                                  \
+#define X(name)                                                    \
     if (fields && (value = PyDict_GetItemString(fields, #name))) { \
-        plan->name = PyLong_AsLongLong(value);                   \
-        unknown--;                                               \
+        plan->name = PyLong_AsLongLong(value);                     \
+        unknown--;                                                 \
     }
     PLAN_FIELDS(X)
 #undef X
-    if (!PyErr_Occurred() && (unknown || (uint64_t)plan->type >= TYPES || (uint64_t)plan->op >= OPS ||
-                              !kernels->fold[plan->type][plan->op]))
+    if (!PyErr_Occurred() &&
+        (unknown || (uint64_t)plan->type >= TYPES || (uint64_t)plan->op >= OPS || !kernels->fold[plan->type][plan->op]))
         PyErr_SetString(PyExc_ValueError, "a plan has an unknown field, type or op");
     if (!PyErr_Occurred()) return (PyObject *)plan;
     Py_DECREF(plan);
@@ -38,6 +38,9 @@ static void plan_free(Plan *plan) {
 }
 
 PyType_Spec plan_spec = {
-    "mpicoll.native._core.Plan", sizeof(Plan), 0, Py_TPFLAGS_DEFAULT,
+    "mpicoll.native._core.Plan",
+    sizeof(Plan),
+    0,
+    Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){{Py_tp_new, plan_new}, {Py_tp_dealloc, plan_free}, {0, NULL}},
 };

@@ -40,7 +40,8 @@ PyObject *engine_release(Engine *engine, PyObject *Py_UNUSED(unused)) {
 
 PyObject *engine_submit(Engine *engine, PyObject *arguments) {
     Task parsed = {0}, *task;
-    if (!PyArg_ParseTuple(arguments, "OOOOi", &parsed.plan, &parsed.source, &parsed.target, &parsed.in_python, &parsed.site))
+    if (!PyArg_ParseTuple(arguments, "OOOOi", &parsed.plan, &parsed.source, &parsed.target, &parsed.in_python,
+                          &parsed.site))
         return NULL;
     if (!(task = malloc(sizeof *task))) return PyErr_NoMemory();
     *task = parsed;
@@ -54,8 +55,14 @@ PyObject *engine_submit(Engine *engine, PyObject *arguments) {
 }
 
 static PyThreadState *run_task(Engine *engine, const Task *task, PyThreadState *released) {
-    Call call = {.engine = engine, .plan = (Plan *)task->plan, .source = task->source, .target = task->target,
-                 .released = released, .recording = NEW_CALL, .site = task->site, .asynchronous = true};
+    Call call = {.engine = engine,
+                 .plan = (Plan *)task->plan,
+                 .source = task->source,
+                 .target = task->target,
+                 .released = released,
+                 .recording = NEW_CALL,
+                 .site = task->site,
+                 .asynchronous = true};
     bool prepared = task->plan != Py_None && !engine->stopped;
     Outcome outcome = prepared ? perform_call(&call) : DISAGREED;
     if (outcome == DONE) return call.released;

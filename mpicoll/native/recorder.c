@@ -19,7 +19,8 @@ static struct {
 } cache[CACHED_SITES];
 
 static int site_of(PyObject *frame) {
-    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame), *number = PyObject_GetAttr(frame, recorder.f_lasti);
+    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame),
+             *number = PyObject_GetAttr(frame, recorder.f_lasti);
     long instruction = number ? PyLong_AsLong(number) : 0;
     Py_XDECREF(number);
     size_t index = (((uintptr_t)code + (uintptr_t)instruction) * 0x9e3779b97f4a7c15u >> 40) % CACHED_SITES;
@@ -114,7 +115,8 @@ static PyObject *current_site(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(u
 static PyObject *begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Record record = {0};
     unsigned long long bytes;
-    if (!PyArg_ParseTuple(arguments, "IIKiHb", &record.group, &record.label, &bytes, &record.peer, &record.site, &record.asynchronous))
+    if (!PyArg_ParseTuple(arguments, "IIKiHb", &record.group, &record.label, &bytes, &record.peer, &record.site,
+                          &record.asynchronous))
         return NULL;
     record.bytes = bytes;
     return PyLong_FromUnsignedLongLong(record_begin(record));

@@ -27,7 +27,8 @@ static inline bool needs_node(const Step *step) { return step->verb == NODE_REDU
 static inline bool finished(const Run *run, const Lane *lane) { return lane->chunk >= run->program->chunks; }
 
 static char *address(const Run *run, const Lane *lane, Place place) {
-    if (place.buffer == SCRATCH) return run->link->scratch + (size_t)(lane - run->lanes) * run->program->lane_bytes + place.at;
+    if (place.buffer == SCRATCH)
+        return run->link->scratch + (size_t)(lane - run->lanes) * run->program->lane_bytes + place.at;
     return (place.buffer == SOURCE ? run->source : run->target) + lane->chunk * run->program->stride + place.at;
 }
 
@@ -43,8 +44,9 @@ static Outcome perform(Run *run, Lane *lane, const Step *step, size_t bytes) {
     switch (step->verb) {
     case SEND:
     case RECEIVE:
-        return link_post(run->link, run->waiter, step->verb == SEND, step->verb == SEND ? from : to, bytes >> step->halved,
-                         (int)step->peer, FIRST_LANE_TAG + (int)(lane - run->lanes), &lane->requests[lane->posted++]);
+        return link_post(run->link, run->waiter, step->verb == SEND, step->verb == SEND ? from : to,
+                         bytes >> step->halved, (int)step->peer, FIRST_LANE_TAG + (int)(lane - run->lanes),
+                         &lane->requests[lane->posted++]);
     case FOLD: {
         const char *sources[step->fan], *other = address(run, lane, (Place){SCRATCH, step->others_at});
         for (int64_t index = 0; index < step->fan; index++)
@@ -109,11 +111,12 @@ static Outcome perform_with_node(Run *run, Lane *lane) {
     char *to = address(run, lane, step->to);
     run->waiter->meanwhile = advance_all;
     run->waiter->meanwhile_argument = run;
-    Outcome outcome =
-        step->verb == NODE_GATHER
-            ? node_move(node, run->waiter, run->program->digest, &(Movement){false, &shares[node->rank], shares, longest}, from, to)
-            : node_reduce(node, run->waiter, run->program->digest,
-                          &(Reduction){run->program->fold, 1, TO_OWNERS, shares, (size_t)bytes}, from, to + shares[node->rank].at);
+    Outcome outcome = step->verb == NODE_GATHER
+                          ? node_move(node, run->waiter, run->program->digest,
+                                      &(Movement){false, &shares[node->rank], shares, longest}, from, to)
+                          : node_reduce(node, run->waiter, run->program->digest,
+                                        &(Reduction){run->program->fold, 1, TO_OWNERS, shares, (size_t)bytes}, from,
+                                        to + shares[node->rank].at);
     run->waiter->meanwhile = NULL;
     lane->step++;
     run->moved = true;
@@ -167,7 +170,8 @@ Outcome link_run(Link *link, Node *node, Waiter *waiter, const Program *program,
         return FAILED;
     }
     /* A rank with no source or no target never touches it, but its address is still computed. */
-    Run run = {link, node, waiter, program, source ? (char *)source : link->scratch, target ? target : link->scratch, {{0}}, false};
+    Run run = {link,  node, waiter, program, source ? (char *)source : link->scratch, target ? target : link->scratch,
+               {{0}}, false};
     for (size_t index = 0; index < program->lanes; index++)
         run.lanes[index] = (Lane){.chunk = index, .requests = link->requests + index * widest};
 

@@ -52,11 +52,13 @@ int prepare_shortcuts(PyObject *numpy) {
 static inline bool describe(PyObject *object, Form *form, uint64_t *hash) {
     if (object == Py_None) return true;
     const Array *array = (const Array *)object;
-    if (Py_TYPE(object) != array_type || (~array->flags & (C_CONTIGUOUS | ALIGNED)) || array->ndim > MAX_DIMENSIONS) return false;
+    if (Py_TYPE(object) != array_type || (~array->flags & (C_CONTIGUOUS | ALIGNED)) || array->ndim > MAX_DIMENSIONS)
+        return false;
     form->dtype = array->dtype;
     form->ndim = array->ndim;
     *hash = *hash * 31 + (uintptr_t)array->dtype;
-    for (int axis = 0; axis < array->ndim; axis++) *hash = *hash * 1000003 + (uint64_t)(form->shape[axis] = array->shape[axis]);
+    for (int axis = 0; axis < array->ndim; axis++)
+        *hash = *hash * 1000003 + (uint64_t)(form->shape[axis] = array->shape[axis]);
     return true;
 }
 
@@ -80,9 +82,10 @@ PyObject *engine_learn(Engine *engine, PyObject *arguments) {
     Memo memo = {0};
     PyObject *x, *keywords[KEYWORDS];
     Py_ssize_t kind;
-    if (!PyArg_ParseTuple(arguments, "O!nO(OOOOO)piiOnnn", plan_type, &memo.plan, &kind, &x, &keywords[OP], &keywords[ROOT],
-                          &keywords[ALGORITHM], &keywords[REPRODUCIBLE], &keywords[OUT], &memo.reads_x, &memo.target,
-                          &memo.result, &memo.new_array_arguments, &memo.x_bytes, &memo.out_bytes, &memo.safe_overlap))
+    if (!PyArg_ParseTuple(arguments, "O!nO(OOOOO)piiOnnn", plan_type, &memo.plan, &kind, &x, &keywords[OP],
+                          &keywords[ROOT], &keywords[ALGORITHM], &keywords[REPRODUCIBLE], &keywords[OUT], &memo.reads_x,
+                          &memo.target, &memo.result, &memo.new_array_arguments, &memo.x_bytes, &memo.out_bytes,
+                          &memo.safe_overlap))
         return NULL;
     if (!engine->memos && !engine->stopped && !(engine->memos = calloc(MEMOS, sizeof(Memo)))) return PyErr_NoMemory();
     bool found;
@@ -110,13 +113,15 @@ static inline bool usable(const Memo *memo, PyObject *x, PyObject *out) {
     if (!(((Array *)out)->flags & WRITEABLE)) return false;
     if (!memo->reads_x) return true;
     Py_ssize_t offset = (Py_ssize_t)((uintptr_t)((Array *)out)->data - (uintptr_t)((Array *)x)->data);
-    return offset >= (Py_ssize_t)memo->x_bytes || -offset >= (Py_ssize_t)memo->out_bytes || offset == memo->safe_overlap;
+    return offset >= (Py_ssize_t)memo->x_bytes || -offset >= (Py_ssize_t)memo->out_bytes ||
+           offset == memo->safe_overlap;
 }
 
 static PyObject *call_python(Shortcut *self, PyObject *const *arguments, Py_ssize_t count, PyObject *names) {
     PyObject *positional = PyTuple_New(count), *keywords = names ? PyDict_New() : NULL, *result = NULL;
     bool built = positional && (keywords || !names);
-    for (Py_ssize_t index = 0; built && index < count; index++) PyTuple_SetItem(positional, index, Py_NewRef(arguments[index]));
+    for (Py_ssize_t index = 0; built && index < count; index++)
+        PyTuple_SetItem(positional, index, Py_NewRef(arguments[index]));
     for (Py_ssize_t index = 0; built && names && index < PyTuple_Size(names); index++)
         built = !PyDict_SetItem(keywords, PyTuple_GetItem(names, index), arguments[count + index]);
     if (built) result = PyObject_Call(self->in_python, positional, keywords);
@@ -145,7 +150,11 @@ static PyObject *shortcut_call(Shortcut *self, PyObject *const *arguments, Py_ss
     /* Another thread may replace the memo while this one waits. */
     PyObject *held = Py_NewRef(memo->held), *choices[] = {Py_None, x, keywords[OUT], NULL}, *result = NULL;
     const int returned = memo->result;
-    Call call = {.engine = engine, .plan = memo->plan, .source = memo->reads_x ? x : Py_None, .target = choices[memo->target], .site = -1};
+    Call call = {.engine = engine,
+                 .plan = memo->plan,
+                 .source = memo->reads_x ? x : Py_None,
+                 .target = choices[memo->target],
+                 .site = -1};
     if (!call.target) call.target = choices[NEW_ARRAY] = PyObject_CallObject(numpy_empty, memo->new_array_arguments);
     Outcome outcome = FAILED;
     if (call.target) {
@@ -190,6 +199,9 @@ static void shortcut_free(Shortcut *self) {
 }
 
 PyType_Spec shortcut_spec = {
-    "mpicoll.native._core.Shortcut", sizeof(Shortcut), 0, Py_TPFLAGS_DEFAULT,
+    "mpicoll.native._core.Shortcut",
+    sizeof(Shortcut),
+    0,
+    Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){{Py_tp_new, shortcut_new}, {Py_tp_dealloc, shortcut_free}, {0, NULL}},
 };

@@ -41,7 +41,8 @@ PyObject *write_on_signals(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const int numbers[] = {SIGUSR2, SIGTERM};
     for (int index = 0; index < 2; index++) {
         struct sigaction present, ours = {.sa_handler = write_records, .sa_flags = SA_RESTART};
-        if (!sigaction(numbers[index], NULL, &present) && present.sa_handler == SIG_DFL) sigaction(numbers[index], &ours, NULL);
+        if (!sigaction(numbers[index], NULL, &present) && present.sa_handler == SIG_DFL)
+            sigaction(numbers[index], &ours, NULL);
     }
     Py_RETURN_NONE;
 }

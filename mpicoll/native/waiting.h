@@ -10,22 +10,22 @@
 /* FAILED means that the waiter's `stalled` hook gave up, or that MPI returned an error. */
 typedef enum { DONE, DISAGREED, FAILED } Outcome;
 
-#define TRY(call)                           \
-    do {                                    \
-        Outcome outcome_ = (call);          \
+#define TRY(call)                              \
+    do {                                       \
+        Outcome outcome_ = (call);             \
         if (outcome_ != DONE) return outcome_; \
     } while (0)
 
 typedef struct Waiter Waiter;
 struct Waiter {
-    void (*posted)(Waiter *);  /* called once: work put here hides behind the first flag's flight */
-    void (*settle)(Waiter *);  /* this will take a while */
+    void (*posted)(Waiter *); /* called once: work put here hides behind the first flag's flight */
+    void (*settle)(Waiter *); /* this will take a while */
     Outcome (*stalled)(Waiter *, uint64_t nanoseconds, const int *late, int late_count);
     Outcome (*meanwhile)(void *); /* other work to keep moving, or NULL */
     void *meanwhile_argument;
-    bool crowded;                 /* cores are shared, so spinning only delays the peer */
-    bool beside_caller, napping;  /* an async call, and one whose yields have proved costly */
-    uint64_t agreed_at;           /* when a long call's agreement ended */
+    bool crowded;                /* cores are shared, so spinning only delays the peer */
+    bool beside_caller, napping; /* an async call, and one whose yields have proved costly */
+    uint64_t agreed_at;          /* when a long call's agreement ended */
     int mpi_error;
 };
 

@@ -158,6 +158,15 @@ def test_tags_and_any_source(comm):
     assert comm.sendrecv(np.zeros(1), MPI.PROC_NULL, out, MPI.PROC_NULL) is out and out[0] == 1
 
 
+def test_waiting_inside_a_group_is_refused(comm):
+    with comm.group():
+        comm.send(np.ones(2), comm.rank)
+        handle = comm.recv(None, comm.rank)
+        with pytest.raises(mpicoll.Error, match="when the block ends"):
+            handle.wait()
+    assert handle.wait().tolist() == [1, 1]
+
+
 def test_raw_mpi_works_beside_it(comm):
     waiting = comm.mpi.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)
     comm.sendrecv(np.ones(2), (comm.rank + 1) % comm.size)
