@@ -62,6 +62,7 @@ def test_without_shared_memory(tmp_path):
 
 
 def test_reduction_servers(tmp_path):
+    suite(tmp_path, 5, "test_conformance.py", "--algorithms=aggregate", env=fake_nodes(2))
     assert "checked" in harness.program(5, "aggregate.py", env=SMALL_PIECES).ok().out
 
 

@@ -1,8 +1,13 @@
 """Tests that run on every rank under mpiexec. The files in the folder above start them."""
 
+import inspect
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+import mpicoll
 
 # Every rank must draw the same examples, so none is stored, timed or shrunk.
 settings.register_profile(
@@ -27,6 +32,19 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "algorithm" in metafunc.fixturenames:
         metafunc.parametrize("algorithm", metafunc.config.getoption("algorithms").split(","))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """For `aggregate`, the last two ranks serve while the others run the test."""
+    given = pyfuncitem.funcargs
+    if given.get("algorithm") != "aggregate":
+        return None
+    with suppress(SystemExit), mpicoll.init(aggregators=2, timeout=60, excepthook=False) as workers:
+        pyfuncitem.obj(
+            **{name: (given | {"comm": workers})[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+        )
+    return True
 
 
 class Place:
