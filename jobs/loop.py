@@ -9,11 +9,10 @@ from typing import Any
 
 from mpicoll import train
 from mpicoll.jobs import progress
-from mpicoll.train.checkpoints import State
 
 
 def train_until(
-    state: State, options: Namespace, step: Callable[[], float], preemption: train.Preemption
+    state: train.State, options: Namespace, step: Callable[[], float], preemption: train.Preemption
 ) -> dict[str, Any]:
     """`step` trains on one batch and returns its loss."""
     comm, loss = state.comm, None

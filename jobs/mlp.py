@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import arrays, train
+from mpicoll import train
 
 
 def parameters(widths: Sequence[int], seed: int) -> dict[str, train.Lazy]:
@@ -25,7 +25,7 @@ def parameters(widths: Sequence[int], seed: int) -> dict[str, train.Lazy]:
 
 class Mlp:
     def __init__(self, trainer: train.Trainer, layers: int) -> None:
-        self.trainer, self.xp = trainer, arrays.namespace(trainer.device)
+        self.trainer, self.xp = trainer, trainer.xp
         self.names = [(f"layer{layer}.weight", f"layer{layer}.bias") for layer in range(layers)]
 
     def forward(self, features: Any) -> list[Any]:

@@ -22,7 +22,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Mapping:
@@ -36,9 +35,6 @@ class Mapping:
         self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
         self.on_release: Callable[[], None] = lambda: None
         weakref.finalize(self, _unmap, vars(self), nbytes).atexit = False
-
-    def prefer_huge_pages(self, nbytes: int) -> None:
-        _libc.madvise(self.address, nbytes, mmap.MADV_HUGEPAGE)
 
     def bytes(self) -> np.ndarray[Any, Any]:
         return np.asarray(self)

@@ -121,6 +121,11 @@ class Trainer:
         self._squares: list[dict[str, Any]] = []
 
     @property
+    def xp(self) -> Any:
+        """numpy or cupy, whichever the weights are in."""
+        return arrays.namespace(self.device)
+
+    @property
     def steps(self) -> int:
         return self.progress.steps
 

@@ -38,6 +38,7 @@ def stage():
         time.sleep(4)
         sys.exit(0)
     elif incident in ("SIGKILL", "SIGSTOP"):
+        time.sleep(0.1)  # in the middle of its own work
         os.kill(os.getpid(), getattr(signal, incident))
     elif incident in ("busy", "late"):
         time.sleep(30 if incident == "busy" else 2.5)
