@@ -1,13 +1,13 @@
 """Starting MPI, and catching launches that could only go wrong in silence."""
 
-import ctypes
+import os
+import re
 import sys
 from typing import Any
 
 from mpicoll.errors import LaunchError
 from mpicoll.settings import foreign, foreign_count
 
-_M_PERTURB = -6  # glibc fills new memory with the complement of this option's value
 NO_MPI = (
     "no MPI library could be loaded. On a cluster, load the site's MPI module. Elsewhere, install one: "
     "`pip install mpich`, or your system's MPICH or Open MPI"
@@ -85,19 +85,14 @@ def _refuse_what_would_abort(mpi: Any) -> None:
 def _initialize(mpi: Any) -> None:
     import mpi4py
 
-    # MPICH 5 publishes its UCX address with the uninitialised rest of the buffer. Unless that is mostly
-    # zeros, the line is too long for Slurm's pmi2 and the start fails or hangs. So glibc zeroes it.
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if _srun_tasks() and srun_plugin(mpi) == "pmi2" else None
-    if mallopt:
-        mallopt(_M_PERTURB, 0xFF)
-    try:
-        if mpi4py.rc.threads:
-            mpi.Init_thread(getattr(mpi, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
-        else:
-            mpi.Init()
-    finally:
-        if mallopt:
-            mallopt(_M_PERTURB, 0)
+    # MPICH 5 publishes its UCX address with whatever follows it on the heap. That can make the line too
+    # long for Slurm's pmi2, and the start then fails or hangs. A build that also has OFI can avoid it.
+    if _srun_tasks() and srun_plugin(mpi) == "pmi2" and re.search(r"Device:.*ucx.*ofi", mpi.Get_library_version()):
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+    if mpi4py.rc.threads:
+        mpi.Init_thread(getattr(mpi, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
+    else:
+        mpi.Init()
 
 
 def _refuse_separate_worlds(mpi: Any) -> None:

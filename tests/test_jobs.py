@@ -78,7 +78,8 @@ LABELS = {
 
 @pytest.mark.parametrize("suffix", [".h5", ".npz"])
 @pytest.mark.parametrize(
-    ("labels", "names"), zip(LABELS, [("x", "y"), ("X", "Y"), ("images", "labels"), ("train_images", "train_labels")])
+    ("labels", "names"),
+    list(zip(LABELS, [("x", "y"), ("X", "Y"), ("images", "labels"), ("train_images", "train_labels")])),
 )
 def test_every_form_of_a_file_reads_the_same(tmp_path, suffix, labels, names):
     plain, other = (
