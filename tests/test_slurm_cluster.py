@@ -128,7 +128,7 @@ def test_a_job_resumes_after_a_node_fails(cluster, unbroken, tmp_path):
     os.kill(lost, signal.SIGKILL)
     for name in cluster.names:
         cluster.shell(name, "rm -f /dev/shm/*")  # as a reboot would
-    cluster.run("scontrol", "update", "nodename=n2", "state=resume").ok()
+    cluster.run("scontrol", "update", "nodename=n2", "state=resume")  # refused if it has already returned by itself
     job.release()
     assert job.end() == "COMPLETED" and "resumed from" in job.log and same_bits(tmp_path / "weights.h5", unbroken), (
         job.log

@@ -21,6 +21,7 @@ from mpicoll.native import core
 _ASK_AFTER = 0.3  # seconds of waiting before a remote peer is asked to announce its exit
 _IN_FLIGHT = 1.0  # seconds that a departed peer's last message may still take
 _SURVEY_SECONDS = 1.0
+_SILENCES_AFTER_TERM = 3
 
 
 class Monitor:
@@ -47,6 +48,7 @@ class Monitor:
         self.while_waiting: Callable[[], None] = lambda: None
         self.on_break: list[Callable[[], None]] = []
         self.awaited: tuple[int, ...] = ()
+        self.terminating, self._silences = False, 0
         self._watchers: set[int] = set()
         self._asked: set[int] = set()
         self._departed: dict[int, tuple[Departure, float]] = {}
@@ -76,6 +78,8 @@ class Monitor:
         if self._verdict:
             raise CollectiveTimeout(self._verdict)
         self.check_lost(seconds, late, pairwise)
+        if self.terminating and self.channel.threaded and seconds > _SURVEY_SECONDS:
+            self._look_for_silence(seconds, late)
         # Higher ranks hold back a little, so that one rank's survey usually serves all.
         overdue = seconds - 0.1 * math.log2(self.rank + 1)
         now = time.monotonic()
@@ -88,6 +92,14 @@ class Monitor:
             self._warned_at = now
             verdict = self._survey(seconds, late, pairwise)
             log.warning("mpicoll, rank %d: %s\n  The timeout is %g s.", self.rank, verdict, self.timeout)
+
+    def _look_for_silence(self, seconds: float, late: Sequence[int]) -> None:
+        """A launcher also sends TERM because a rank has died, and then there is no step to finish."""
+        self._survey(seconds, late, "a call after TERM")
+        silent = [rank for rank, status in self._answers.items() if status is None]
+        self._silences = self._silences + 1 if silent else 0
+        if self._silences >= _SILENCES_AFTER_TERM:
+            raise RankLostError(f"{self.current_call()} cannot finish: no answer from {name_ranks(silent)} since TERM")
 
     def check_lost(self, seconds: float, late: Sequence[int], pairwise: str | None = None) -> None:
         lost = {}

@@ -7,7 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from mpicoll import settings
-from mpicoll.communicator import Communicator
+from mpicoll.communicator import Communicator, internals
 
 _TRY_AGAIN = 75  # EX_TEMPFAIL
 
@@ -25,8 +25,10 @@ class Preemption:
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, self._note)
 
-    def _note(self, *_: object) -> None:
+    def _note(self, number: int, _: object) -> None:
         self._signalled = True
+        for monitor in list(internals(self._comm).group.process.watchdog.monitors.values()):
+            monitor.terminating |= number == signal.SIGTERM
 
     def requested(self) -> bool:
         """Collective. True on every rank once any has had a signal."""
