@@ -18,7 +18,7 @@ core = Extension(
         "-fno-strict-aliasing",
         "-fvisibility=hidden",
     ],
-    libraries=["m"],
+    libraries=["m", "rt"],
     py_limited_api=True,
 )
 

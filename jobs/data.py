@@ -109,9 +109,8 @@ def _from_text(name: str, text: bytes) -> Data:
     def part(first: int, length: int) -> Samples:
         def read(indices: Array) -> tuple[Array, Array]:
             windows = codes[(first + indices)[:, None] + np.arange(CONTEXT + 1)]
-            return one_hot[windows[:, :-1]].reshape(len(indices), CONTEXT * len(alphabet)), windows[:, -1].astype(
-                np.int64
-            )
+            features = one_hot[windows[:, :-1]].reshape(len(indices), CONTEXT * len(alphabet))
+            return features, windows[:, -1].astype(np.int64)
 
         return Samples(length, read)
 
@@ -122,7 +121,8 @@ def _from_text(name: str, text: bytes) -> Data:
 def _datasets(path: Path) -> dict[str, Any]:
     import h5py
 
-    file, names = h5py.File(path, "r", locking=False), []  # type: Any, list[str]
+    file = h5py.File(path, "r", locking=False)
+    names: list[str] = []
     file.visit(names.append)
     return {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
 
@@ -226,7 +226,7 @@ def _from_arrays(path: Path, stored: Mapping[str, Any]) -> Data:
     if test is None:
         order = np.random.default_rng(0).permutation(len(rows[0]))
         held_out = min(max(len(order) // 10, 1), _MOST_HELD_OUT)
-        rows, features, labels = ([np.sort(order[held_out:]), np.sort(order[:held_out])], features * 2, labels * 2)
+        rows, features, labels = [np.sort(order[held_out:]), np.sort(order[:held_out])], features * 2, labels * 2
     probes = min(max((8 << 20) // features[0].width, 16), 2048)
     sample = features[0].read(rows[0][:: max(len(rows[0]) // probes, 1)][:probes]).astype(np.float64)
     # A table's columns have units of their own. An image's pixels share one.

@@ -20,7 +20,8 @@ def train_until(
     if checkpoints and (restored := checkpoints.load(options.resume_step)):
         loss = restored.extras.get("loss") if isinstance(restored.extras, dict) else None
         progress.say(comm, f"resumed from {restored.path}")
-    start_step, waited_before, durations = (state.progress.steps, state.waited_seconds, deque[float](maxlen=1000))
+    start_step, waited_before = state.progress.steps, state.waited_seconds
+    durations: deque[float] = deque(maxlen=1000)
 
     with progress.showing(comm, start_step, options.steps) as show:
         for number in range(start_step + 1, options.steps + 1):

@@ -36,14 +36,14 @@ def init(
         chosen = chosen._replace(gpu_transport=settings.gpu_transport(gpu_transport))
     if device not in (None, "auto", "cpu", "gpu"):
         raise ValueError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
-    mpi = launch.start_mpi()
+    mpi = launch.start_mpi(chosen)
     comm = mpi.COMM_WORLD if comm is None else comm
     if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
         raise TypeError(f"init takes an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
     if not 0 <= whole_number(aggregators, "aggregators") < comm.size:
         raise ValueError(f"aggregators={aggregators} must leave at least one of the {comm.size} ranks to work")
 
-    on_stall = _Deadline(chosen)
+    on_stall = _Deadline(chosen, mpi.COMM_WORLD.rank)
     this, channel, members = process.join(mpi, comm, on_stall)
     if excepthook:
         this.install_excepthook()
@@ -69,11 +69,11 @@ def init(
 class _Deadline:
     """Before a communicator exists, there is no way to ask who is late."""
 
-    def __init__(self, chosen: settings.Settings) -> None:
-        self.chosen, self.warned = chosen, False
+    def __init__(self, chosen: settings.Settings, rank: int) -> None:
+        self.chosen, self.rank, self.warned = chosen, rank, False
 
     def __call__(self, seconds: float) -> None:
-        text = f"mpicoll.init has waited {seconds:.0f} s. Every rank of its communicator must call it"
+        text = f"rank {self.rank} has waited {seconds:.0f} s in mpicoll.init, which every rank of its group must call"
         if seconds > self.chosen.timeout:
             raise CollectiveTimeout(text)
         if seconds > self.chosen.warn_after and not self.warned:

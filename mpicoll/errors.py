@@ -41,7 +41,7 @@ class TrainingError(Error):
 def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """The first and last number of each run of consecutive numbers."""
     runs: list[tuple[int, int]] = []
-    for number in sorted(set(numbers)):
+    for number in numbers:
         if runs and runs[-1][1] == number - 1:
             runs[-1] = (runs[-1][0], number)
         else:
@@ -51,7 +51,7 @@ def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
 
 def name_ranges(numbers: Iterable[int], most: int = 8) -> str:
     """'0-3, 7', cut short after `most` ranges."""
-    runs = runs_of(numbers)
+    runs = runs_of(sorted(set(numbers)))
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
     hidden = sum(last - first + 1 for first, last in runs[most:])
     return f"{text} and {hidden} more" if hidden else text

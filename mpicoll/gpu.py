@@ -85,7 +85,7 @@ class Gpu:
         return self._communicators[peer]
 
     def _exchange_with(self, peer: int, own: Any) -> list[Any]:
-        wire, on_stall = (self.group.wire, partial(self.monitor.on_stall, late=[peer], pairwise="starting NCCL"))
+        wire, on_stall = self.group.wire, partial(self.monitor.on_stall, late=[peer], pairwise="starting NCCL")
         sending = wire.isend(own, peer, tags.PAIR_SETUP)
         polling.poll(lambda: wire.iprobe(peer, tags.PAIR_SETUP), on_stall, sending)
         theirs = wire.recv(source=peer, tag=tags.PAIR_SETUP)

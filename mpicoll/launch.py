@@ -3,10 +3,12 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mpicoll.errors import LaunchError
-from mpicoll.settings import foreign, foreign_count
+from mpicoll.settings import Settings, foreign, foreign_count, launcher_rank
 
 NO_MPI = (
     "no MPI library could be loaded. On a cluster, load the site's MPI module. Elsewhere, install one: "
@@ -55,7 +57,7 @@ def _srun_cure(mpi: Any) -> str:
     return f"{library_name(mpi)} needs `srun --mpi={srun_plugin(mpi)}`"
 
 
-def start_mpi() -> Any:
+def start_mpi(chosen: Settings) -> Any:
     if foreign("TORCHELASTIC_RUN_ID") and foreign_count("WORLD_SIZE") > 1:
         raise LaunchError(
             "torchrun started these processes, so they are not MPI ranks. Start the same script with "
@@ -66,7 +68,8 @@ def start_mpi() -> Any:
         raise LaunchError("MPI has already been finalized in this process")
     if not mpi.Is_initialized():
         _refuse_what_would_abort(mpi)
-        _initialize(mpi)
+        with _deadline(chosen):
+            _initialize(mpi)
     if mpi.COMM_WORLD.size == 1:
         _refuse_separate_worlds(mpi)
     return mpi
@@ -80,6 +83,28 @@ def _refuse_what_would_abort(mpi: Any) -> None:
         raise LaunchError(f"srun started {_srun_tasks()} tasks that cannot join: {_srun_cure(mpi)}")
     if foreign_count("OMPI_COMM_WORLD_SIZE") > 1 and lacks_pmix and not offers_pmi:
         raise LaunchError(f"Open MPI's launcher started this: use the mpiexec that belongs to {library_name(mpi)}")
+
+
+@contextmanager
+def _deadline(chosen: Settings) -> Iterator[None]:
+    """MPI_Init waits for every rank, and holds the GIL. A timeout that suits a call may be too short for a start."""
+    from mpicoll.native import core
+
+    rank, limit = launcher_rank() or 0, max(chosen.timeout, 2 * chosen.warn_after)
+
+    def text(seconds: float) -> str:
+        return (
+            f"mpicoll: rank {rank} has waited {seconds:g} s for MPI to start. Some rank has not reached "
+            "mpicoll.init, or cannot be reached"
+        )
+
+    if rank < 2:  # one of two speaks if the other is the late one
+        core.set_alarm(False, chosen.warn_after, f"{text(chosen.warn_after)}.\n")
+    core.set_alarm(True, limit, f"{text(limit)}. Ending the job.\n")
+    try:
+        yield
+    finally:
+        core.cancel_alarms()
 
 
 def _initialize(mpi: Any) -> None:

@@ -13,8 +13,8 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from mpicoll import native, polling, settings
-from mpicoll.diagnostics.board import process_state
 from mpicoll.diagnostics.channel import Channel, Member, pid_space
+from mpicoll.diagnostics.lingering import Lingering
 from mpicoll.diagnostics.prometheus import Exporter
 from mpicoll.diagnostics.recorder import Recorder
 from mpicoll.diagnostics.watchdog import Watchdog
@@ -37,8 +37,7 @@ class Process:
         self.closers: dict[int, Callable[[str], None]] = {}  # of the open communicators
         self.inits: Counter[tuple[int, ...]] = Counter()
         self._hooked = self._left = False
-        self._dead: set[int] = set()
-        self._looked_at = 0.0
+        self._lingering = Lingering(self.watchdog, self.rank, chosen)
         self._exporter = chosen.prometheus_dir and Exporter(chosen.prometheus_dir, run, self.rank, self.figures)
         if self._exporter:
             self.watchdog.checks.append(self._exporter.write_if_due)
@@ -117,12 +116,17 @@ class Process:
                 unheard = True
         if self._exporter:
             self._exporter.write()
+        self._lingering.begin()
         try:
             self._meet_everyone()
             if polling.abandoned or unheard:  # MPI_Finalize would wait for what was abandoned
                 self.abort(1, 0.2)
             polling.poll(self.watchdog.fall_silent, self._while_leaving)
             self._meet_everyone()
+        except Error as error:
+            log.error("mpicoll: ending the job, because %s", error)
+            self.recorder.write()
+            self.abort(1, 0.1)
         except BaseException:
             self.abort(1, 0)
         self.watchdog.stop()
@@ -140,18 +144,7 @@ class Process:
         if polling.abandoned and seconds > _GRACE_SECONDS:
             log.error("mpicoll, rank %d: ending the job, because a communicator is broken.", self.rank)
             self.abort(1, 0.1)
-        if seconds > _GRACE_SECONDS and time.monotonic() - self._looked_at > _GRACE_SECONDS:
-            self._looked_at = time.monotonic()
-            channel = self.watchdog.channels[0]
-            dead = {
-                rank
-                for rank in range(len(channel.members))
-                if (pid := channel.visible_pid(rank)) and process_state(pid) in "ZX"
-            }
-            if dead & self._dead:
-                log.error("mpicoll: rank %d died. Ending the job.", channel.members[min(dead)].world_rank)
-                self.abort(1, 0.1)
-            self._dead = dead
+        self._lingering.on_stall(seconds)
         time.sleep(min(seconds / 10, 0.04))
 
     def _after_fork(self) -> None:

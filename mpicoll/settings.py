@@ -1,4 +1,4 @@
-"""Every environment variable that mpicoll reads. docs/settings.md describes them."""
+"""Every environment variable that mpicoll reads. docs/deployment.md describes them."""
 
 import os
 from collections.abc import Callable
@@ -96,3 +96,11 @@ def foreign(name: str) -> str:
 
 def foreign_count(name: str) -> int:
     return int(foreign(name)) if foreign(name).isdecimal() else 0
+
+
+def launcher_rank() -> int | None:
+    """This process's rank according to whatever launched it. A batch script's own shell has none."""
+    names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"]
+    if foreign_count("SLURM_STEP_NUM_TASKS") > 1:
+        names.append("SLURM_PROCID")
+    return next((foreign_count(name) for name in names if foreign(name)), None)

@@ -11,6 +11,7 @@ from mpicoll.errors import InputError
 
 GPU_STYLES = ("gpus-per-node", "gres", "gpus-per-task")
 _LARGEST_FILE = 1 << 20
+_KINDS = {str: "a string in quotes", int: "a whole number", bool: "true or false"}
 
 
 class Profile(NamedTuple):
@@ -58,17 +59,15 @@ def _read(name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
+def _hint(key: str) -> str:
+    if close := difflib.get_close_matches(key.lower().replace("-", "_"), Profile._fields, 1, 0.5):
+        return f"Did you mean {close[0]!r}?"
+    return "Variables go under [env]" if key.isupper() else f"The keys are {', '.join(Profile._fields)}"
+
+
 def _checked(key: str, value: Any) -> Any:
     if key not in Profile._fields:
-        close = difflib.get_close_matches(key.lower().replace("-", "_"), Profile._fields, 1, 0.5)
-        hint = (
-            "Variables go under [env]"
-            if key.isupper() and not close
-            else f"Did you mean {close[0]!r}?"
-            if close
-            else f"The keys are {', '.join(Profile._fields)}"
-        )
-        raise ValueError(f"unknown key {key!r}. {hint}")
+        raise ValueError(f"unknown key {key!r}. {_hint(key)}")
     default = Profile._field_defaults[key]
     if key == "env":
         if not isinstance(value, dict) or not all(isinstance(item, (str, int, float)) for item in value.values()):
@@ -85,10 +84,7 @@ def _checked(key: str, value: Any) -> Any:
     wanted = bool if key == "sharp" else type(default)
     value = str(value) if wanted is str and type(value) is int else value
     if type(value) is not wanted or (wanted is int and value < 0):
-        raise ValueError(
-            f"{key} must be {({str: 'a string in quotes', int: 'a whole number', bool: 'true or false'})[wanted]}, "
-            f"not {value!r}"
-        )
+        raise ValueError(f"{key} must be {_KINDS[wanted]}, not {value!r}")
     if key == "gpu_style" and value not in GPU_STYLES:
         raise ValueError(f"gpu_style must be one of {', '.join(GPU_STYLES)}, not {value!r}")
     return value

@@ -32,6 +32,21 @@ def test_a_command(tmp_path, command):
     assert harness.cli(*shlex.split(command, comments=True)[1:], cwd=tmp_path).ok().out
 
 
+def test_the_pages_that_are_mentioned_exist():
+    for folder in ("mpicoll", "jobs", "slurm"):
+        for source in (harness.ROOT / folder).rglob("*.py"):
+            assert all((harness.ROOT / page).exists() for page in re.findall(r"docs/\w+\.md", source.read_text())), (
+                source
+            )
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page
+
+
 def test_every_setting_is_documented():
     read = set(re.findall(r"MPICOLL_\w+", (harness.ROOT / "mpicoll/settings.py").read_text()))
     assert read == set(re.findall(r"^\| `(MPICOLL_\w+)`", (harness.ROOT / "docs/deployment.md").read_text(), re.M))

@@ -140,6 +140,39 @@ def test_a_deliberate_exit_status_and_an_explicit_finalize_are_kept(tmp_path):
     assert (outcome.status, outcome.err) == (3, "")
 
 
+@pytest.mark.parametrize(
+    ("stuck", "cause", "words"),
+    [
+        ("comm.mpi.Barrier()", "raw_mpi", "rank 2 waits in mpi4py's Intracomm.Barrier at"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "stopped", "rank 2 is stopped"),
+    ],
+)
+def test_ranks_that_have_finished_do_not_wait_for_ever(tmp_path, stuck, cause, words):
+    text = f"comm = mpicoll.init(timeout=2)\ncomm.barrier()\nif comm.rank == 2:\n    {stuck}"
+    outcome = script(tmp_path, 3, text, env={"MPICOLL_RUN_DIR": tmp_path / "run"}, deadline=30)
+    assert outcome.status != 0 and outcome.err.count("has finished, and has waited") == 1 and words in outcome.err
+    verdict = cli("report", tmp_path / "run", "--json").json()["verdict"]
+    assert (verdict["cause"], verdict["ranks"]) == (cause, [2]), verdict
+
+
+@pytest.mark.parametrize("work", ["time.sleep(3)", "while rest.bcast(time.monotonic() < until): rest.Allreduce(x, y)"])
+def test_ranks_may_work_on_past_the_deadline_after_others_have_finished(tmp_path, work):
+    text = f"""
+comm = mpicoll.init()
+rest, comm.timeout = comm.mpi.Split(comm.rank > 0), 0.5
+until, (x, y) = time.monotonic() + 4, np.zeros((2, 1 << 23))
+if comm.rank:
+    {work}
+"""
+    assert script(tmp_path, 3, text).ok().err == ""
+
+
+def test_starting_mpi_has_a_deadline(tmp_path):
+    text = "time.sleep(60 * (os.environ.get('PMI_RANK', os.environ.get('PMIX_RANK')) == '0'))\nmpicoll.init(timeout=2)"
+    outcome = script(tmp_path, 2, text, env={"MPICOLL_WARN_AFTER": 0.5}, deadline=30)
+    assert outcome.status != 0 and re.search(r"rank 1 has waited 0.5 s for MPI(.|\n)*2 s.*Ending the job", outcome.err)
+
+
 def test_an_async_error_that_nobody_awaits_fails_the_job(tmp_path):
     outcome = script(tmp_path, 2, "comm = mpicoll.init()\ncomm.all_reduce(np.ones(comm.rank), async_op=True)")
     assert outcome.status != 0 and "never awaited" in outcome.err

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpicoll import algorithms
+from mpicoll import algorithms, stored
 from mpicoll.algorithms.cost import Model
 from mpicoll.algorithms.placement import Placement
 from mpicoll.errors import log
@@ -52,20 +52,16 @@ def store_table(folder: Path, shape: dict[str, Any], table: Table) -> Path:
 def load_table(path: Path) -> Table:
     """A table that cannot be used costs only speed, so it is a warning."""
     try:
-        with path.open("rb") as file:
-            stored = json.loads(file.read(_LARGEST_FILE))
-        if stored["format"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {stored['format']}, and this release reads {FORMAT_VERSION}")
         return {
             kind: sorted(
                 ((max(int(size), 1), {name: float(time) for name, time in times.items()}) for size, times in rows),
                 key=lambda row: row[0],
             )
-            for kind, rows in stored["seconds"].items()
+            for kind, rows in stored.read_json(path, FORMAT_VERSION, _LARGEST_FILE)["seconds"].items()
         }
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (OSError, *stored.MALFORMED) as error:
         log.warning("mpicoll: ignoring the tuning table %s (%r). Run `mpicoll tune` again.", path, error)
         return {}
 

@@ -54,10 +54,8 @@ class NetworkBackend:
         fits = call.nbytes <= core.RIDING_BYTES and call.kind != "all_to_all"
         # Two terms have one order. A float16 sum could overflow on its way to a mean that fits.
         one_rounding = fits and self.size == 2 and not (call.op == "avg" and call.dtype in dtypes.HALVES)
-        if (call.reproducible and not (one_rounding and call.algorithm == "auto")) or (call.op, call.dtype) == (
-            "avg",
-            "float16",
-        ):
+        needs_order = call.reproducible and not (one_rounding and call.algorithm == "auto")
+        if needs_order or (call.op, call.dtype) == ("avg", "float16"):
             served = call.algorithm == "aggregate" and "aggregate" in candidates
             return selection.Choice("aggregate" if served else "direct", "each block is added once, in rank order")
         if call.compress and len(self.placement.nodes) > 1:

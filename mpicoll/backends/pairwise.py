@@ -56,7 +56,7 @@ class Operation:
     def __init__(
         self, sends: bool, peer: int | None, tag: int | None, form: Form | None, array: Array, site: str
     ) -> None:
-        self.sends, self.peer, self.tag, self.form, self.array, self.site = (sends, peer, tag, form, array, site)
+        self.sends, self.peer, self.tag, self.form, self.array, self.site = sends, peer, tag, form, array, site
         self.requests: list[Any] = []
         self.error: BaseException | None = None
         self.done = False

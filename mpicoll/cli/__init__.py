@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import mpicoll
+from mpicoll import settings
 from mpicoll.cli import common
 
 _SUBCOMMANDS = {
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = _parse(arguments)
         module = import_module(f"mpicoll.cli.{options.subcommand}")
-        if options.ranks and getattr(module, "USES_RANKS", True) and common.launcher_rank() is None:
+        if options.ranks and getattr(module, "USES_RANKS", True) and settings.launcher_rank() is None:
             common.relaunch(options.ranks, arguments)
         return int(module.execute(options) or 0)
     except mpicoll.Error as error:

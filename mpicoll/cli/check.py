@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from mpicoll import units
+from mpicoll import stored, units
 from mpicoll.cli import common, probes
 from mpicoll.cli.common import flag_type
 from mpicoll.communicator import internals
@@ -55,18 +55,12 @@ def _read_baseline(path: Path | None) -> dict[str, float]:
     if path is None:
         return {}
     try:
-        with path.open("rb") as file:
-            stored = json.loads(file.read(_LARGEST_BASELINE))
-        if stored["format"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {stored['format']}")
-        return {
-            key: float(statistics.median(values))
-            for key in _FIGURES
-            if (values := [n[key] for n in stored["nodes"] if n[key]])
-        }
+        nodes = stored.read_json(path, FORMAT_VERSION, _LARGEST_BASELINE)["nodes"]
+        figures = {key: [node[key] for node in nodes if node[key]] for key in _FIGURES}
+        return {key: float(statistics.median(values)) for key, values in figures.items() if values}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except stored.MALFORMED as error:
         raise InputError(f"{path} is not a result of `mpicoll check --save`: {error!r}") from None
 
 

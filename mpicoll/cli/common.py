@@ -84,7 +84,7 @@ def add_aggregators_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def start(options: argparse.Namespace) -> "mpicoll.Communicator":
-    size = launch.start_mpi().COMM_WORLD.size
+    size = launch.start_mpi(settings.load()).COMM_WORLD.size
     if options.ranks not in (None, size):
         raise UsageError(f"-n {options.ranks} was given, but the launcher started {size} ranks: leave -n out")
     if (servers := getattr(options, "aggregators", 0)) >= size:
@@ -92,16 +92,8 @@ def start(options: argparse.Namespace) -> "mpicoll.Communicator":
     return mpicoll.init(device=getattr(options, "device", None), aggregators=servers)
 
 
-def launcher_rank() -> int | None:
-    """This process's rank according to whatever launched it. A batch script's own shell has none."""
-    names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"] + ["SLURM_PROCID"] * (
-        settings.foreign_count("SLURM_STEP_NUM_TASKS") > 1
-    )
-    return next((settings.foreign_count(name) for name in names if settings.foreign(name)), None)
-
-
 def is_first_rank() -> bool:
-    return not launcher_rank()
+    return not settings.launcher_rank()
 
 
 def relaunch(ranks: int, arguments: list[str]) -> NoReturn:

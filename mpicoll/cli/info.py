@@ -136,7 +136,8 @@ def _draw(nodes: list[dict[str, Any]]) -> str:
     from rich.text import Text
     from rich.tree import Tree
 
-    root, switches = Tree("", hide_root=True), {}  # type: Tree, dict[str, Tree]
+    root = Tree("", hide_root=True)
+    switches: dict[str, Tree] = {}
     for node in nodes[:_NODES_DRAWN]:
         if node["switch"] and node["switch"] not in switches:
             switches[node["switch"]] = root.add(Text(f"switch {node['switch']}"))

@@ -46,9 +46,10 @@ def _render(result: dict[str, Any]) -> str:
 def execute(options: argparse.Namespace) -> None:
     comm = common.start(options)
     group = internals(comm).group
-    folder, table = group.settings.tuning_dir, {}  # type: Any, selection.Table
+    folder = group.settings.tuning_dir
+    table: selection.Table = {}
     on_first = partial(on_every_rank, comm, heading=f"cannot store a table in {folder} (MPICOLL_TUNING_DIR): ")
-    on_first(lambda: comm.rank or folder.mkdir(parents=True, exist_ok=True))
+    on_first(lambda: None if comm.rank else folder.mkdir(parents=True, exist_ok=True))
     workloads.check_fits(4 * options.maxbytes, comm, f"-e {options.maxbytes}")
     for kind in options.collective or algorithms.ring.KINDS:
         names = [name for name in algorithms.applicable(kind, group.placement) if name != "direct"]

@@ -15,12 +15,12 @@ from mpicoll.diagnostics import records, stalls
 from mpicoll.diagnostics.board import Board, Departure
 from mpicoll.diagnostics.channel import Channel
 from mpicoll.diagnostics.recorder import Recorder
+from mpicoll.diagnostics.stalls import SURVEY_SECONDS
 from mpicoll.errors import CollectiveTimeout, Error, RankLostError, log, name_ranks
 from mpicoll.native import core
 
 _ASK_AFTER = 0.3  # seconds of waiting before a remote peer is asked to announce its exit
 _IN_FLIGHT = 1.0  # seconds that a departed peer's last message may still take
-_SURVEY_SECONDS = 1.0
 _SILENCES_AFTER_TERM = 3
 
 
@@ -78,12 +78,12 @@ class Monitor:
         if self._verdict:
             raise CollectiveTimeout(self._verdict)
         self.check_lost(seconds, late, pairwise)
-        if self.terminating and self.channel.threaded and seconds > _SURVEY_SECONDS:
+        if self.terminating and self.channel.threaded and seconds > SURVEY_SECONDS:
             self._look_for_silence(seconds, late)
         # Higher ranks hold back a little, so that one rank's survey usually serves all.
         overdue = seconds - 0.1 * math.log2(self.rank + 1)
         now = time.monotonic()
-        if overdue > self.timeout and (now - self._surveyed_at > 1.5 * _SURVEY_SECONDS or overdue > self.timeout + 3):
+        if overdue > self.timeout and (now - self._surveyed_at > 1.5 * SURVEY_SECONDS or overdue > self.timeout + 3):
             verdict = f"{self._survey(seconds, late, pairwise)}\n  The timeout is {self.timeout:g} s."
             for member in self.members if pairwise is None else ():
                 self.channel.send(member, "verdict", self.id, verdict)
@@ -143,13 +143,7 @@ class Monitor:
         self._answers = dict.fromkeys(sorted(asked))
         for rank in asked:
             self.channel.send(self.members[rank], "ask", self.id)
-        until = time.monotonic() + _SURVEY_SECONDS + len(asked) / 5000
-
-        def finished() -> bool:
-            self.channel.serve()
-            return all(self._answers.values()) or time.monotonic() > until
-
-        polling.poll(finished)
+        stalls.await_answers(self._answers, self.channel.serve)
         answers = dict(self._answers)
         for rank in [rank for rank, status in answers.items() if status is None]:
             if self.board and rank in self.board and (departure := self.board.departure(rank)):

@@ -20,7 +20,7 @@ import numpy as np
 
 from mpicoll.calls import shorten
 from mpicoll.diagnostics import records
-from mpicoll.errors import log
+from mpicoll.errors import log, runs_of
 from mpicoll.native import core
 
 _INSIDE_LIBRARY = -1
@@ -95,13 +95,7 @@ class Recorder:
         return self._site_ids.get(place, 0)
 
     def note_group(self, group: int, name: str, world_ranks: Sequence[int]) -> None:
-        runs: list[list[int]] = []
-        for rank in world_ranks:
-            if runs and runs[-1][1] == rank - 1:
-                runs[-1][1] = rank
-            else:
-                runs.append([rank, rank])
-        self._note({"group": group, "name": name, "members": runs}, 0.6)  # leaves room for sites
+        self._note({"group": group, "name": name, "members": runs_of(world_ranks)}, 0.6)  # leaves room for sites
 
     def _note(self, note: dict[str, Any], share: float) -> None:
         line = json.dumps(note).encode() + b"\n"

@@ -43,7 +43,7 @@ class Run:
         )
         durations, succeeded = rank.records["ended"] - started, state == records.SUCCEEDED
         asynchronous = int(durations @ (succeeded & (rank.records["asynchronous"] > 0)))
-        blocking, exposed = (int(durations @ succeeded) - asynchronous, int(durations @ (state == records.WAITED)))
+        blocking, exposed = int(durations @ succeeded) - asynchronous, int(durations @ (state == records.WAITED))
         self._blocking, self._asynchronous = self._blocking + blocking, self._asynchronous + asynchronous
         self._exposed += min(exposed, asynchronous)
         if len(started) > 1:

@@ -1,10 +1,14 @@
 """From each rank's account of itself to a few lines on why a call is stuck."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from mpicoll import polling
 from mpicoll.diagnostics.board import Departure
 from mpicoll.errors import group_by_text, name_ranks
+
+SURVEY_SECONDS = 1.0
 
 
 class Activity(NamedTuple):
@@ -29,6 +33,17 @@ class Finding(NamedTuple):
     rank: int
     cause: str  # slow, elsewhere, deadlock, raw_mpi, left, stopped or unreachable
     text: str
+
+
+def await_answers(answers: Mapping[int, Status | None], serve: Callable[[], None]) -> None:
+    """`serve` fills them in. Those that are still None afterwards have not come in time."""
+    until = time.monotonic() + SURVEY_SECONDS + len(answers) / 5000
+
+    def finished() -> bool:
+        serve()
+        return all(answers.values()) or time.monotonic() > until
+
+    polling.poll(finished)
 
 
 def describe_departure(departure: Departure) -> str:

@@ -44,20 +44,16 @@ def _calls_at(run: Run, group: int, sequence: int) -> dict[int, Any]:
 
 def _divergence(run: Run, group: int, sequence: int) -> str:
     """A skipped call can pass for a while, since the next may look the same. Its line gives it away."""
-    first, calls = sequence + 1, {}  # type: int, dict[int, Any]
+    first = sequence + 1
+    calls: dict[int, Any] = {}
     while sequence - first < 50:
         earlier = _calls_at(run, group, first - 1)
         if len({_site(run, rank, record) for rank, record in earlier.items()}) < 2:
             break
         first, calls = first - 1, earlier
     lines = group_by_text((rank, _call(run, rank, record)) for rank, record in calls.items())
-    text = "\n  ".join(
-        [
-            f"\nThe ranks have called from different lines since call {first}, as after a skipped or swapped call:",
-            *lines,
-        ]
-    )
-    return text if calls else ""
+    heading = f"\nThe ranks have called from different lines since call {first}, as after a skipped or swapped call:"
+    return "\n  ".join([heading, *lines]) if calls else ""
 
 
 def _exception(run: Run) -> Verdict | None:

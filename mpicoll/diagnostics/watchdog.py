@@ -24,7 +24,8 @@ class Watchdog:
         self.monitors: dict[int, Monitor] = {}
         self.checks: list[Callable[[], None]] = [recorder.beat]
         self._departures: OrderedDict[int, Departure] = OrderedDict()
-        self.handlers: dict[str, Callable[[int, Any, Any], None]] = {}  # for other kinds of message
+        self.handlers: dict[str, Callable[..., None]] = {}  # for other kinds of message
+        self.patience = 0.0  # the longest timeout of any communicator that has been closed
         self._hurried_until = 0.0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpicoll-watchdog", daemon=True)
@@ -40,6 +41,7 @@ class Watchdog:
         if len(self._departures) > _REMEMBERED_DEPARTURES:
             self._departures.popitem(last=False)
         self.monitors.pop(monitor.id, None)
+        self.patience = max(self.patience, monitor.timeout)
 
     def serve(self) -> None:
         for channel in list(self.channels):
@@ -69,17 +71,18 @@ class Watchdog:
     def _on_message(self, channel: Channel, sender: int, message: tuple[Any, ...]) -> None:
         kind, group, *content = message
         if kind in self.handlers:
-            self.handlers[kind](sender, group, *content)
+            self.handlers[kind](channel, sender, group, *content)
             return
         monitor = self.monitors.get(group)
         if kind == "ask":
-            channel.send(sender, "status", group, self._status(channel, group))
+            channel.send(sender, "status", group, self.status(channel, group))
         if monitor:
             monitor.on_message(sender, kind, content[0] if content else None)
         elif kind == "watch" and group in self._departures:
             channel.send(sender, "departed", group, self._departures[group])
 
-    def _status(self, channel: Channel, group: int) -> stalls.Status:
+    def status(self, channel: Channel, group: Any) -> stalls.Status:
+        """This rank's account of itself, for a survey about that group or, with None, about the whole job."""
         monitor, activities = self.monitors.get(group), []
         for record in self.recorder.running():
             if (other := self.monitors.get(int(record["group"]))) and records.decode(record["label"]).kind != "wait":

@@ -134,6 +134,6 @@ Record *record_at(uint64_t index);
 void record_end(uint64_t index, uint8_t state, uint64_t agreed, Totals *totals);
 int calling_site(void);
 PyObject *write_on_signals(PyObject *module, PyObject *arguments);
-extern PyMethodDef recorder_functions[];
+extern PyMethodDef recorder_functions[], alarm_functions[];
 
 #endif

@@ -74,7 +74,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     bool ready = module && (array_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray")) &&
                  !prepare_shortcuts(numpy) && add_type(module, &plan_spec, &plan_type) &&
                  add_type(module, &engine_spec, NULL) && add_type(module, &shortcut_spec, NULL) &&
-                 !PyModule_AddFunctions(module, recorder_functions) &&
+                 !PyModule_AddFunctions(module, recorder_functions) && !PyModule_AddFunctions(module, alarm_functions) &&
                  !PyModule_AddIntConstant(module, "DESK_HEADER", DESK_HEADER) && !PyModule_AddIntMacro(module, SLOTS) &&
                  !PyModule_AddIntMacro(module, RIDING_BYTES) && !PyModule_AddIntMacro(module, MAX_LOCAL_RANKS);
     Py_XDECREF(numpy);

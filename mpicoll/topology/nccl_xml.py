@@ -69,7 +69,7 @@ def _ports(nic: Element) -> tuple[Port, ...]:
 
 def _walk(parent: Element, numa: int | None, path: tuple[str, ...], machine: Machine) -> None:
     for element in parent:
-        bus_id, pci_class, gpu = (element.get("busid", ""), element.get("class", "").lower(), element.find("gpu"))
+        bus_id, pci_class, gpu = element.get("busid", ""), element.get("class", "").lower(), element.find("gpu")
         if element.tag == "nic":
             machine.nics.append(Nic("", _ports(element), numa, path))
         elif element.tag != "pci":

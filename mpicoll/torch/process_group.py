@@ -347,7 +347,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     # The names that these had before torch 2.13, which libraries still call.
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
-    _reduce_scatter_base, reduce_scatter_tensor_coalesced = (reduce_scatter_single, reduce_scatter_single_coalesced)
+    _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
 

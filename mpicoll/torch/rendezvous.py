@@ -82,7 +82,7 @@ def _wait_for_members(members: list[int]) -> None:
 
 def create_group(options: Any, _: Any = None) -> ProcessGroup:
     """Only the group's members get here."""
-    members, world, seconds = (list(options.global_ranks_in_group), _lobby().mpi, options.timeout.total_seconds())
+    members, world, seconds = list(options.global_ranks_in_group), _lobby().mpi, options.timeout.total_seconds()
     if not members:
         _check_place(options.group_rank, options.group_size)
         return ProcessGroup(mpicoll.init(timeout=seconds), options.store)

@@ -23,7 +23,7 @@ class _Desk:
         self._lock = threading.RLock()
         watchdog.handlers |= {
             "store": self._serve,
-            "stored": lambda _, ticket, reply: self._replies.update({ticket: reply}),
+            "stored": lambda _, __, ticket, reply: self._replies.update({ticket: reply}),
         }
 
     def request(self, seconds: float, action: str, keys: list[str], *values: Any) -> Any:
@@ -41,7 +41,7 @@ class _Desk:
         polling.poll(answered, on_stall)
         return self._replies.pop(ticket)
 
-    def _serve(self, sender: int, ticket: int, request: tuple[str, list[str], tuple[Any, ...]]) -> None:
+    def _serve(self, _: Channel, sender: int, ticket: int, request: tuple[str, list[str], tuple[Any, ...]]) -> None:
         self._watchdog.hurry()
         action, keys, values = request
         with self._lock:

@@ -65,7 +65,8 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self._completer, self._handles, self._tensors, self._finish = completer, handles, tensors, finish
-        self._lock, self._future = threading.RLock(), None  # type: Any, Any
+        self._lock = threading.RLock()
+        self._future: Any = None
         self._error: BaseException | None = None
         self.before_wait: Callable[[], None] | None = None
         self.status: Any = None

@@ -1,4 +1,4 @@
-"""Checkpoints that load on any number of ranks and at any stage. docs/checkpoints.md gives the format."""
+"""Checkpoints that load on any number of ranks and at any stage. docs/training.md gives the format."""
 
 import os
 import secrets

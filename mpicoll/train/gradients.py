@@ -157,7 +157,7 @@ class Gradients:
         self, reducer: Reducer, places: Mapping[str, tuple[Store, int]], leaf: int | None, sends: bool, weight: float
     ) -> None:
         """`leaf` is None for a pass that only keeps this rank in step, whose gradients are dropped."""
-        self._reducer, self._places, self._leaf, self._sends, self._weight = (reducer, places, leaf, sends, weight)
+        self._reducer, self._places, self._leaf, self._sends, self._weight = reducer, places, leaf, sends, weight
         self._flats: dict[int, Array] = {}
         self._missing = {s.bucket.index: {a for p in s.bucket.parameters for a in p.aliases} for s in reducer.stores}
         self._lent: dict[str, tuple[Array, bool]] = {}  # and whether the array is the bucket's own view
@@ -179,7 +179,7 @@ class Gradients:
             if not parameter.frozen and name not in self._missing.get(store.bucket.index, ()):
                 raise RuntimeError(f"the gradient of {name!r} has already been given in this pass")
             direct = not parameter.frozen and parameter.name not in self._written
-            xp, dtype = (arrays.namespace(arrays.device_of(store.master)), dtypes.DTYPES[master_dtype(store.bucket)])
+            xp, dtype = arrays.namespace(arrays.device_of(store.master)), dtypes.DTYPES[master_dtype(store.bucket)]
             self._lent[name] = self._view(name) if direct else xp.empty(parameter.shape, dtype), direct
             self._written.add(parameter.name)
         return self._lent[name][0]

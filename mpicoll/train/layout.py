@@ -92,7 +92,8 @@ def describe(given: Mapping[str, Any], frozen: Sequence[str]) -> list[Parameter]
     """Names that hold the same array are one parameter, known by the first of them in alphabetical order."""
     if not given or not all(isinstance(name, str) and name for name in given):
         raise ValueError("parameters must be a dict from names to arrays, and not empty")
-    frozen_names, names_of = matching(frozen, list(given), "frozen"), {}  # type: set[str], dict[Any, list[str]]
+    frozen_names = matching(frozen, list(given), "frozen")
+    names_of: dict[Any, list[str]] = {}
     forms, spans = {}, []
     for name, value in given.items():
         identity: Any = id(value)

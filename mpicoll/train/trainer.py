@@ -195,12 +195,9 @@ class Trainer:
         yield gradients
         gradients.finish()
         self._squares.append(gradients.squares)
-        self._samples, self._passes, self._complete, self._in_pass = (
-            self._samples + samples,
-            self._passes + 1,
-            last,
-            False,
-        )
+        self._samples += samples
+        self._passes += 1
+        self._complete, self._in_pass = last, False
 
     def step(self) -> StepResult:
         """Updates the weights with the mean gradient over every rank's samples."""

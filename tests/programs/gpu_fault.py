@@ -10,11 +10,11 @@ import standin
 from standin.streams import Stream
 
 import mpicoll
-from mpicoll import cuda, launch
+from mpicoll import cuda, launch, settings
 
 fault = sys.argv[1]
 standin.install()
-if launch.start_mpi().COMM_WORLD.rank == 1:
+if launch.start_mpi(settings.load()).COMM_WORLD.rank == 1:
     os.environ["STANDIN_FAULT"] = "stall" if fault == "killed" else fault
 try:
     comm = mpicoll.init(device="gpu", timeout=1.5 if fault in ("stall", "init-hangs") else 600)
