@@ -43,12 +43,36 @@ def view(x: Any) -> Operand:
 def _view_tensor(torch: Any, tensor: Any) -> Operand:
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise TypeError("the tensor is sparse or lazily conjugated: call to_dense() or resolve_conj() first")
-    tensor = tensor.detach()
-    bfloat16 = tensor.dtype == torch.bfloat16  # NumPy's DLPack and torch's numpy() both lack it
-    tensor = tensor.view(torch.int16) if bfloat16 else tensor
-    array = cuda.adopt(tensor) if tensor.is_cuda else tensor.numpy()
-    array = array.view(dtypes.DTYPES["bfloat16"]) if bfloat16 else array
-    return Operand(array, "torch", "gpu" if tensor.is_cuda else "cpu")
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in dtypes.DTYPES:
+        raise TypeError(f"tensors of dtype {tensor.dtype} are not supported: view them as integers to move them")
+    # What torch's functional collectives return wraps the real tensor.
+    tensor = (tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
+    if tensor.is_cuda:  # CuPy's DLPack may lack bfloat16
+        array = cuda.adopt(tensor.view(torch.int16) if name == "bfloat16" else tensor)
+        return Operand(array.view(dtypes.DTYPES[name]) if name == "bfloat16" else array, "torch", "gpu")
+    if not tensor.numel():
+        return Operand(np.empty(tensor.shape, dtypes.DTYPES[name]), "torch", "cpu")
+    return Operand(np.asarray(_TensorMemory(tensor)).view(dtypes.DTYPES[name]), "torch", "cpu")
+
+
+class _TensorMemory:
+    """Tensor.numpy() would forbid resizing the storage from then on, which is how FSDP frees it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, width = tensor, tensor.element_size()
+        if not tensor.is_cpu or tensor.data_ptr() <= tensor.storage_offset() * width:
+            raise TypeError(
+                f"this {type(tensor).__name__} on {tensor.device} has no memory of its own on the host or a CUDA "
+                "device: its storage is freed, or it wraps another tensor"
+            )
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple([stride * width for stride in tensor.stride()]),
+            "typestr": f"|V{width}",
+            "version": 3,
+        }
 
 
 def _view_exported(x: Any) -> Operand:

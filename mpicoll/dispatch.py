@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-from mpicoll import agreement, backends, cuda, dtypes, native
+from mpicoll import agreement, arrays, backends, cuda, dtypes, native
 from mpicoll.backends import Prepared
 from mpicoll.calls import IN_PLACE, KINDS, Call, Shape
 from mpicoll.errors import Error, MismatchError
@@ -156,13 +156,12 @@ class Dispatcher:
         if agreed.name != agreed.kind or request.call.dtype is None or agreed != self._resolve(request.call):
             return
         (plan, then), shape = self._prepare(agreed)
-        if then or request.family != "array" or not all(array.dtype.isnative for array in request.arrays):
+        if then or not request.is_typical or (agreed.kind in IN_PLACE and x is None):
             return
-        out, in_place = options.out, agreed.kind in IN_PLACE
-        if agreed.kind in IN_PLACE and x is None:
-            return
-        result = _GIVEN_OUT if out is not None else _GIVEN_X if in_place else _NEW_ARRAY
-        target = _NOTHING if shape is None else result
+        if request.family == "torch":
+            native.know_tensors()
+        given = _GIVEN_X if options.out is None else _GIVEN_OUT
+        target = _NOTHING if shape is None else given if given == _GIVEN_OUT or request.in_place else _NEW_ARRAY
         overlap = agreed.safe_overlap(self.size, self.rank)
         self.engine.learn(
             plan,
@@ -171,8 +170,9 @@ class Dispatcher:
             keywords,
             x is not None and agreed.reads(self.rank),
             target,
-            result if in_place else target,
+            given if shape is None and agreed.kind == "reduce" else target,
             (shape, dtypes.DTYPES[agreed.dtype or "uint8"]),
+            None if request.family == "array" else partial(arrays.wrap, family=request.family),
             0 if request.source is None else request.source.nbytes,
             0 if request.target is None else request.target.nbytes,
             _NO_OVERLAP if overlap is None else overlap,

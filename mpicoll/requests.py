@@ -130,6 +130,15 @@ class Request:
         return Claim(self.call, self.family, self.x if self.family == "number" else None, problem, site)
 
     @property
+    def is_typical(self) -> bool:
+        """Whether any arguments of these types and shapes can go the same way, whatever they hold."""
+        if type(self.x) in (bool, int) and (
+            self.call.op == "prod" or arrays.view(self.x).array.dtype != self.call.dtype
+        ):
+            return False
+        return all(array.dtype.isnative for array in self.arrays)
+
+    @property
     def arrays(self) -> list[Array]:
         return [operand.array for operand in (self._x, self._out) if operand]
 
@@ -175,14 +184,14 @@ class Request:
             if out.shape != wanted:
                 raise ValueError(f"out has shape {out.shape}, but the result has shape {wanted}")
             return self._axis_first(out)
-        if not self._in_place:
+        if not self.in_place:
             return None
         if agreed.kind != "broadcast" or agreed.root != self.rank:
             arrays.check_writable(x, "x")
         return x
 
     @property
-    def _in_place(self) -> bool:
+    def in_place(self) -> bool:
         return self.agreed.kind in IN_PLACE and self._x is not None and self.family in ("array", "torch")
 
     def _clashes(self, source: Array, target: Array) -> bool:

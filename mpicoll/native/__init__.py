@@ -1,8 +1,11 @@
 """The C core, and the tables through which Python talks to it."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -66,6 +69,17 @@ def use_kernels(name: str | None) -> str:
         raise InputError(f"MPICOLL_KERNELS={name}: this CPU can run {', '.join(available)}")
     core.use_kernels(available.index(name or available[0]))
     return name or available[0]
+
+
+@cache
+def know_tensors() -> None:
+    """Lets the core read torch's tensors by itself, where torch has DLPack's exchange table."""
+    torch = sys.modules["torch"]
+    with suppress(AttributeError, ValueError):
+        tensor = torch.Tensor
+        core.know_tensors(
+            tensor, torch.nn.Parameter, tensor.is_neg, tensor.storage_offset, tensor.__dlpack_c_exchange_api__
+        )
 
 
 def _require_flat_float32(*arrays: np.ndarray[Any, Any]) -> None:

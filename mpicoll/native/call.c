@@ -75,8 +75,8 @@ static Outcome run_steps(Call *call, Fold *fold, const char *source, char *targe
 static Outcome follow_route(Call *call) {
     const Plan *plan = call->plan;
     Node *node = &call->engine->node;
-    const char *source = call->source == Py_None ? NULL : ((Array *)call->source)->data;
-    char *target = call->target == Py_None ? NULL : ((Array *)call->target)->data;
+    const char *source = call->source;
+    char *target = call->target;
     Fold *fold = kernels->fold[plan->type][plan->op];
     const int divisor = (int)plan->divisor;
     switch (plan->route) {
@@ -121,7 +121,7 @@ void report_failure(Call *call) {
     PyErr_NormalizeException(&type, &error, &traceback);
     call->engine->stopped = true;
     Py_XDECREF(PyObject_CallFunction(call->engine->on_failure, "Oi(OOO)", error ? error : Py_None,
-                                     call->waiter.mpi_error, call->plan, call->source, call->target));
+                                     call->waiter.mpi_error, call->plan, call->owners[0], call->owners[1]));
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);

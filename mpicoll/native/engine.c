@@ -83,8 +83,9 @@ static PyObject *engine_run(Engine *engine, PyObject *const *arguments, Py_ssize
     }
     Call call = {.engine = engine,
                  .plan = (Plan *)arguments[0],
-                 .source = arguments[1],
-                 .target = arguments[2],
+                 .source = data_of(arguments[1]),
+                 .target = data_of(arguments[2]),
+                 .owners = {arguments[1], arguments[2]},
                  .recording = (int)PyLong_AsLong(arguments[3]),
                  .site = (int)PyLong_AsLong(arguments[4])};
     call.asynchronous = call.site >= 0;

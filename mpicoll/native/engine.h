@@ -21,7 +21,33 @@ typedef struct {
     PyObject *base, *dtype;
     int flags;
 } Array;
-enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
+enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, MAX_DIMENSIONS = 5 };
+
+/* An argument's form decides its plan, and its operand says where it lies this time. */
+typedef struct {
+    PyTypeObject *type;
+    uintptr_t dtype; /* NumPy's object, or a tensor's code */
+    Py_ssize_t ndim, shape[MAX_DIMENSIONS];
+} Form;
+
+typedef struct {
+    char *data;
+    bool writable;
+    PyObject *copy; /* a scalar's array, which the caller releases */
+} Operand;
+
+static inline bool see_array(PyObject *object, Form *form, Operand *operand) {
+    const Array *array = (const Array *)object;
+    if ((~array->flags & (C_CONTIGUOUS | ALIGNED)) || array->ndim > MAX_DIMENSIONS) return false;
+    form->dtype = (uintptr_t)array->dtype;
+    form->ndim = array->ndim;
+    for (int axis = 0; axis < array->ndim; axis++) form->shape[axis] = array->shape[axis];
+    operand->data = array->data;
+    operand->writable = array->flags & WRITEABLE;
+    return true;
+}
+
+static inline char *data_of(PyObject *array) { return array == Py_None ? NULL : ((Array *)array)->data; }
 
 /* What the flight recorder keeps of a call; diagnostics/records.py reads the same layout. */
 typedef struct {
@@ -106,9 +132,11 @@ typedef struct {
     Waiter waiter;
     Engine *engine;
     const Plan *plan;
-    PyObject *source, *target; /* arrays or None */
-    PyThreadState *released;   /* set while the GIL is not held */
-    int recording, site;       /* site: -1 to look it up */
+    const char *source;
+    char *target;
+    PyObject *owners[2];     /* of those two: a failed call keeps them alive */
+    PyThreadState *released; /* set while the GIL is not held */
+    int recording, site;     /* site: -1 to look it up */
     bool asynchronous;
 } Call;
 
@@ -128,6 +156,10 @@ PyObject *engine_work(Engine *engine, PyObject *arguments);
 PyObject *engine_learn(Engine *engine, PyObject *arguments);
 void forget_memos(Engine *engine);
 int prepare_shortcuts(PyObject *numpy);
+
+int prepare_operands(PyObject *numpy);
+PyObject *know_tensors(PyObject *module, PyObject *arguments);
+bool see_other(PyObject *object, Form *form, Operand *operand);
 
 uint64_t record_begin(Record record);
 Record *record_at(uint64_t index);

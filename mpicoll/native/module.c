@@ -55,9 +55,13 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {
-    {"kernel_sets", kernel_sets, METH_NOARGS, NULL},      {"use_kernels", use_kernels, METH_O, NULL},
-    {"inspect_array", inspect_array, METH_VARARGS, NULL}, {"adamw", adamw, METH_VARARGS, NULL},
-    {"sum_squares", sum_squares, METH_VARARGS, NULL},     {NULL, NULL, 0, NULL},
+    {"kernel_sets", kernel_sets, METH_NOARGS, NULL},
+    {"use_kernels", use_kernels, METH_O, NULL},
+    {"inspect_array", inspect_array, METH_VARARGS, NULL},
+    {"adamw", adamw, METH_VARARGS, NULL},
+    {"sum_squares", sum_squares, METH_VARARGS, NULL},
+    {"know_tensors", know_tensors, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mpicoll.native._core", .m_size = -1,
@@ -72,9 +76,10 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *numpy = PyImport_ImportModule("numpy"), *module = numpy ? PyModule_Create(&definition) : NULL;
     bool ready = module && (array_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray")) &&
-                 !prepare_shortcuts(numpy) && add_type(module, &plan_spec, &plan_type) &&
+                 !prepare_shortcuts(numpy) && !prepare_operands(numpy) && add_type(module, &plan_spec, &plan_type) &&
                  add_type(module, &engine_spec, NULL) && add_type(module, &shortcut_spec, NULL) &&
-                 !PyModule_AddFunctions(module, recorder_functions) && !PyModule_AddFunctions(module, alarm_functions) &&
+                 !PyModule_AddFunctions(module, recorder_functions) &&
+                 !PyModule_AddFunctions(module, alarm_functions) &&
                  !PyModule_AddIntConstant(module, "DESK_HEADER", DESK_HEADER) && !PyModule_AddIntMacro(module, SLOTS) &&
                  !PyModule_AddIntMacro(module, RIDING_BYTES) && !PyModule_AddIntMacro(module, MAX_LOCAL_RANKS);
     Py_XDECREF(numpy);

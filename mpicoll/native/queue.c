@@ -57,8 +57,9 @@ PyObject *engine_submit(Engine *engine, PyObject *arguments) {
 static PyThreadState *run_task(Engine *engine, const Task *task, PyThreadState *released) {
     Call call = {.engine = engine,
                  .plan = (Plan *)task->plan,
-                 .source = task->source,
-                 .target = task->target,
+                 .source = data_of(task->source),
+                 .target = data_of(task->target),
+                 .owners = {task->source, task->target},
                  .released = released,
                  .recording = NEW_CALL,
                  .site = task->site,

@@ -100,14 +100,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         # A blocking call on a plain tensor goes straight to the C core. Nobody looks at its Work.
-        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
-            try:
-                array, op = tensors[0].numpy(), _OP_OF_TYPE[opts.reduceOp.op]
-            except (TypeError, RuntimeError, KeyError):  # bfloat16, sparse, on a GPU, or needing gradients
-                pass
-            else:
-                self.comm.all_reduce(array, op=op)
-                return self._finished
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1 and not tensors[0].is_sparse:
+            self.comm.all_reduce(tensors[0], op=_OP_OF_TYPE.get(opts.reduceOp.op) or _op(opts))
+            return self._finished
         tensors, batch = [tensors] if isinstance(tensors, Tensor) else tensors, _Batch(self.comm, opts)
         for tensor in tensors:
             if tensor.is_sparse:

@@ -8,6 +8,7 @@ import random
 import sys
 import threading
 import time
+from itertools import product
 from pathlib import Path
 
 import harness
@@ -29,23 +30,33 @@ def test_scalars(comm):
         (True, "sum", size),
         (rank == 0, MPI.LOR, True),
         (1j, MPI.SUM, size * 1j),
-    ]:
+        (0.5, "sum", size / 2),
+        (np.float64(0.5), "sum", np.float64(size / 2)),
+        (np.float32(1), "sum", np.float32(size)),
+        (-(2**50), "sum", -size * 2**50),
+    ] * 2:  # the second time, the C core knows the call
         result = comm.all_reduce(given, op=op)
         assert result == expected and type(result) is type(expected)
-    assert type(comm.all_reduce(np.float32(1))) is np.float32
-    assert_same(comm.all_gather(np.int8(rank)), np.arange(size, dtype=np.int8))
-    assert comm.broadcast(2.5 if rank == 0 else None) == 2.5
-    assert comm.reduce(1) == (size if rank == 0 else 1)
+    for turn in range(3):
+        assert_same(comm.all_gather(np.int8(rank + turn)), np.arange(size, dtype=np.int8) + turn)
+        assert comm.broadcast(2.5 if rank == 0 else None) == 2.5
+        assert comm.broadcast(rank + turn) == turn
+        assert comm.reduce(turn) == (size * turn if rank == 0 else turn)
+        assert comm.all_reduce(turn, out=np.empty((), int)) == size * turn
+        assert (comm.gather(0.5) is None) == (rank > 0)
 
 
 @pytest.mark.mpi(min_size=2)
 def test_a_python_number_takes_its_peers_dtype(comm):
+    assert (comm.all_reduce(1), comm.all_reduce(1, op="prod")) == (comm.size, 1)  # knowing these must not mislead
     assert comm.all_reduce(0 if comm.rank else 1.5) == 1.5
     assert comm.all_gather(0 if comm.rank else np.float16(1.5)).dtype == np.float16
     with pytest.raises(mpicoll.MismatchError, match="cannot be its peers' int32"):
         comm.all_reduce(0.5 if comm.rank else np.int32(1))
     with pytest.raises(mpicoll.MismatchError, match="does not fit in int64"):
         comm.all_reduce(2**62 + 1)
+    with pytest.raises(mpicoll.MismatchError, match="does not fit in int64"):
+        comm.all_reduce(2**35, op="prod")
     assert comm.all_reduce(3, op="prod") == 3**comm.size
 
 
@@ -73,16 +84,33 @@ def test_buffers_and_dlpack(comm):
     assert held.tolist() == [comm.size] * 3
 
 
-def test_torch_tensors(comm):
+@pytest.fixture
+def torch():
     harness.need_module("torch")
     import torch
 
-    for dtype in (torch.bfloat16, torch.int32, torch.complex64):
-        x = torch.arange(6).reshape(2, 3).to(dtype).T
-        assert comm.all_reduce(x) is x and torch.equal(x, (torch.arange(6) * comm.size).reshape(2, 3).to(dtype).T)
+    return torch
+
+
+def test_torch_tensors(comm, torch):
+    layouts = [torch.clone, lambda x: x.T.contiguous().T, lambda x: torch.cat([x, x])[2:]]
+    for dtype, lay_out in product([torch.bfloat16, torch.float16, torch.int16, torch.complex64], layouts * 2):
+        x = lay_out(torch.arange(6).reshape(2, 3).to(dtype))
+        assert comm.all_reduce(x) is x and torch.equal(x, (torch.arange(6) * comm.size).reshape(2, 3).to(dtype))
         assert torch.equal(comm.all_gather(x), torch.cat([x] * comm.size))
         assert torch.equal(comm.broadcast(None if comm.rank else x), x)
-    assert comm.all_reduce(torch.ones(2, requires_grad=True)).tolist() == [comm.size] * 2
+        assert comm.all_gather(x[:0]).shape == (0, 3)
+    for x in (torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))):
+        assert comm.all_reduce(x).tolist() == [comm.size] * 2
+
+
+def test_a_tensors_storage_can_still_be_freed(comm, torch):
+    x = comm.all_reduce(torch.ones(4)[3:])
+    x.untyped_storage().resize_(0)
+    negated, sparse = torch.tensor([1j]).conj().imag, torch.ones(1).to_sparse()
+    for odd in (x, negated, sparse, torch.ones(1, device="meta"), torch.ones(1).to(torch.float8_e5m2)):
+        with pytest.raises(TypeError, match="tensor"):
+            comm.all_reduce(odd)
 
 
 @pytest.mark.parametrize("rows", [3, 300])
@@ -124,8 +152,10 @@ def test_what_cannot_be_reduced_is_refused(comm, x, options, error, words):
     comm.barrier()
 
 
-def test_calls_that_were_seen_before_skip_python(comm):
-    arrays, entered = [np.ones(length) for length in range(1, 80)], []
+@pytest.mark.parametrize("family", ["numpy", "torch"])
+def test_calls_that_were_seen_before_skip_python(comm, family, request):
+    ones = np.ones if family == "numpy" else request.getfixturevalue("torch").ones
+    arrays, entered = [0.5, 1, np.float32(1), *(ones(length) for length in range(1, 80))], []
     for profiler in (None, lambda frame, event, _: entered.append(frame.f_code.co_name) if event == "call" else None):
         sys.setprofile(profiler)
         for x in arrays:

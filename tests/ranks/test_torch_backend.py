@@ -7,10 +7,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -66,6 +67,17 @@ def test_ddp(comm):
     assert_matches(
         fit(nn.parallel.DistributedDataParallel(network(), bucket_cap_mb=1e-4), comm.rank, comm.size), fit(network())
     )
+
+
+def test_fsdp1(comm):
+    model = fit(FullyShardedDataParallel(network(), device_id=torch.device("cpu")), comm.rank, comm.size)
+    torch.testing.assert_close(model.state_dict(), fit(network()).state_dict(), atol=1e-6, rtol=1e-5)
+
+
+def test_the_result_of_a_functional_collective_is_taken(comm):
+    total = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    dist.all_reduce(total)
+    assert total.tolist() == [comm.size**2] * 2
 
 
 def test_fsdp2_and_distributed_checkpoints(comm, tmp_path):
