@@ -44,7 +44,7 @@ def _view_tensor(torch: Any, tensor: Any) -> Operand:
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise TypeError("the tensor is sparse or lazily conjugated: call to_dense() or resolve_conj() first")
     name = str(tensor.dtype).removeprefix("torch.")
-    if name not in dtypes.DTYPES:
+    if name not in dtypes.NAMES:
         raise TypeError(f"tensors of dtype {tensor.dtype} are not supported: view them as integers to move them")
     # What torch's functional collectives return wraps the real tensor.
     tensor = (tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
@@ -95,7 +95,7 @@ def wrap(array: Array, family: str) -> Any:
     if family == "torch":
         import torch
 
-        bfloat16 = array.dtype == dtypes.DTYPES["bfloat16"]
+        bfloat16 = dtypes.name_of(array.dtype) == "bfloat16"
         plain = array.view(np.int16) if bfloat16 else array
         tensor = torch.from_numpy(plain) if isinstance(plain, np.ndarray) else cuda.to_torch(plain)
         return tensor.view(torch.bfloat16) if bfloat16 else tensor

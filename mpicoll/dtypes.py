@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 # The C core numbers the types in this order, and reduces bool as uint8.
@@ -11,11 +10,24 @@ NAMES = (
     *("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
 )
-DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in NAMES
-}
 HALVES = ("float16", "bfloat16")
 OPS = ("sum", "prod", "min", "max", "band", "bor", "bxor", "avg")
+
+
+class _Dtypes(dict[str, np.dtype[Any]]):
+    """Loads bfloat16 on first use, since importing ml_dtypes takes longer than the rest of a start."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name != "bfloat16":
+            raise KeyError(name)
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        _NAME_OF[dtype], self[name] = name, dtype
+        return dtype
+
+
+DTYPES = _Dtypes({name: np.dtype(name) for name in NAMES if name != "bfloat16"})
 
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 _MPI_OPS = ("SUM", "PROD", "MIN", "MAX", "BAND", "BOR", "BXOR", "LAND", "LOR", "LXOR")
@@ -26,6 +38,8 @@ def name_of(dtype: np.dtype[Any]) -> str:
     """The type's name, whatever its byte order."""
     name = _NAME_OF.get(dtype) or (None if dtype.isnative else _NAME_OF.get(dtype.newbyteorder("=")))
     if name is None:
+        if dtype.type is DTYPES["bfloat16"].type:
+            return "bfloat16"
         raise TypeError(
             f"arrays of dtype {dtype} are not supported: use bool, integers, floats of up to 64 bits or "
             "complex numbers. Python objects travel by broadcast_object, gather_object and all_gather_object"
@@ -36,7 +50,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 def parse(dtype: Any) -> str:
     """The name of a type given as a NumPy or torch dtype, or as a string."""
     text = str(dtype).removeprefix("torch.")
-    return text if text in DTYPES else name_of(np.dtype(dtype))
+    return text if text in NAMES else name_of(np.dtype(dtype))
 
 
 def category(name: str) -> str:

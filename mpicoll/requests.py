@@ -133,7 +133,7 @@ class Request:
     def is_typical(self) -> bool:
         """Whether any arguments of these types and shapes can go the same way, whatever they hold."""
         if type(self.x) in (bool, int) and (
-            self.call.op == "prod" or arrays.view(self.x).array.dtype != self.call.dtype
+            self.call.op == "prod" or arrays.view(self.x).array.dtype.name != self.call.dtype
         ):
             return False
         return all(array.dtype.isnative for array in self.arrays)

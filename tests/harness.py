@@ -22,6 +22,7 @@ BIN = Path(sys.executable).parent
 ENVIRONMENT = {
     "PATH": f"{BIN}:{os.environ['PATH']}",
     "PYTHONPATH": str(TESTS),
+    "PYTHONDONTWRITEBYTECODE": "",  # or each of some thousand ranks compiles the package again
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # Nothing may leave this machine.

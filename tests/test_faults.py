@@ -273,7 +273,9 @@ assert not {"mpi4py.MPI", "cupy"} & set(sys.modules)
 mpicoll.Communicator, mpicoll.train
 assert not {"mpi4py.MPI", "cupy", "h5py", "torch"} & set(sys.modules)
 mpicoll.init(device="auto" if not os.path.exists("/dev/nvidiactl") else "cpu").all_reduce(np.ones(3))
-assert "cupy" not in sys.modules
+assert not {"cupy", "ml_dtypes"} & set(sys.modules)
+import ml_dtypes
+assert mpicoll.init().all_reduce(np.ones(3, ml_dtypes.bfloat16)).tolist() == [2, 2, 2]
 """
     script(tmp_path, 2, text).ok()
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from mpicoll import arrays, dtypes
+from mpicoll import arrays
 from mpicoll.arrays import Array
 from mpicoll.communicator import Communicator
 from mpicoll.errors import CheckpointError, log
@@ -78,7 +78,7 @@ def _slots(trainer: State, store: Holding) -> Iterator[tuple[str, Array]]:
 def _storable(array: Array) -> np.ndarray[Any, Any]:
     """HDF5 has no bfloat16, and float32 holds every one exactly."""
     host = np.asarray(arrays.to_host(array))
-    return host.astype(np.float32) if host.dtype == dtypes.DTYPES["bfloat16"] else host
+    return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 
 
 class Checkpoints:
