@@ -85,9 +85,10 @@ static Outcome follow_route(Call *call) {
                            &(Reduction){fold, divisor, (int)plan->deliver_to, plan->spans, (size_t)plan->bytes}, source,
                            target);
     case MOVE_ON_NODE:
-        return node_move(node, &call->waiter, (uint64_t)plan->digest,
-                         &(Movement){plan->dealt, plan->spans + node->size, plan->spans, (size_t)plan->longest}, source,
-                         target);
+        return node_move(
+            node, &call->waiter, (uint64_t)plan->digest,
+            &(Movement){plan->dealt, plan->spans + node->size, plan->spans, (size_t)plan->longest, &call->plan->trial},
+            source, target);
     case RIDE:
         return agree(call, &(Ride){fold, divisor, (size_t)plan->bytes, plan->spans[0], plan->spans[1]}, source, target);
     case RUN_STEPS: return run_steps(call, fold, source, target);

@@ -98,6 +98,7 @@ typedef struct {
     const Step *steps;
     const char *notice; /* sent to the notified ranks once all have agreed */
     size_t step_count, notice_bytes;
+    Trial trial;
 } Plan;
 
 typedef struct Task Task;
@@ -131,7 +132,7 @@ enum { NEW_CALL, SAME_CALL, UNRECORDED };
 typedef struct {
     Waiter waiter;
     Engine *engine;
-    const Plan *plan;
+    Plan *plan;
     const char *source;
     char *target;
     PyObject *owners[2];     /* of those two: a failed call keeps them alive */

@@ -21,7 +21,7 @@ typedef uint32_t Pair __attribute__((aligned(2), may_alias));
 #ifdef __x86_64__
 static bool fast_string_copies;
 #endif
-enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048 };
+enum { STRING_COPY_BYTES = 1024, PREFETCH_BYTES = 2048, COPY_AHEAD_BYTES = 1024 };
 
 #define NEGLIGIBLE 1e-36f
 #define EACH(i, count) for (size_t i = 0; i < (size_t)(count); i++)
@@ -109,13 +109,13 @@ COMPLEX_PRODUCT(prod_c128, double)
 #ifdef __x86_64__
 #define NAMED(name) name##_avx2
 #define SET_NAME "avx2"
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,prfchw")))
 #define VECTOR 32
 #include "loops.h"
 
 #define NAMED(name) name##_avx512
 #define SET_NAME "avx512"
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,prfchw")))
 #define VECTOR 64
 #include "loops.h"
 #endif

@@ -92,6 +92,14 @@ TARGET static void NAMED(copy)(char *target, const char *source, size_t bytes) {
     if (bytes >= 4 * BLOCK) {
         at = -(uintptr_t)target % VECTOR;
         MOVE(target, source);
+        /* Never past the end, where the lines may be another core's. */
+        for (; at + BLOCK + COPY_AHEAD_BYTES <= bytes; at += BLOCK) {
+            EACH(line, BLOCK / 64) {
+                __builtin_prefetch(source + at + line * 64 + COPY_AHEAD_BYTES);
+                __builtin_prefetch(target + at + line * 64 + COPY_AHEAD_BYTES, 1);
+            }
+            EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
+        }
         for (; at + BLOCK <= bytes; at += BLOCK)
             EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
     }
@@ -111,6 +119,34 @@ TARGET static void NAMED(stream)(char *target, const char *source, size_t bytes)
     }
 #endif
     memcpy(target + at, source + at, bytes - at);
+}
+
+/* One pass keeps loads from the peer's cache and from memory in flight together. */
+TARGET static void NAMED(trade)(char *target, size_t taken, char *tray, const char *source, size_t given,
+                                bool streamed) {
+    size_t at = 0;
+#ifdef MOVE
+    const size_t both = taken < given ? taken : given;
+    if (both >= 4 * BLOCK && !fast_string_copies) {
+        at = -(uintptr_t)target % 64;
+        memcpy(target, tray, at);
+        memcpy(tray, source, at);
+        for (; at + 64 <= both; at += 64) {
+            if (at + COPY_AHEAD_BYTES < both) {
+                __builtin_prefetch(tray + at + COPY_AHEAD_BYTES, 1);
+                __builtin_prefetch(source + at + COPY_AHEAD_BYTES);
+            }
+            if (streamed)
+                EACH(v, 64 / VECTOR) STREAM(target + at + v * VECTOR, tray + at + v * VECTOR);
+            else
+                EACH(v, 64 / VECTOR) MOVE(target + at + v * VECTOR, tray + at + v * VECTOR);
+            EACH(v, 64 / VECTOR) MOVE(tray + at + v * VECTOR, source + at + v * VECTOR);
+        }
+        if (streamed) _mm_sfence();
+    }
+#endif
+    if (at < taken) (streamed ? NAMED(stream) : NAMED(copy))(target + at, tray + at, taken - at);
+    if (at < given) NAMED(copy)(tray + at, source + at, given - at);
 }
 
 TARGET static void NAMED(narrow_f16)(char *target, const char *source, size_t count) {
@@ -189,6 +225,7 @@ static const Kernels NAMED(kernels) = {
              {NAMED(sum_f64), prod_c128}},
     .copy = NAMED(copy),
     .stream = NAMED(stream),
+    .trade = NAMED(trade),
     .narrow = {[F16] = NAMED(narrow_f16), [BF16] = NAMED(narrow_bf16)},
     .widen = {[F16] = NAMED(widen_f16), [BF16] = NAMED(widen_bf16)},
     .adamw = NAMED(adamw),

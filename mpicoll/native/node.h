@@ -11,6 +11,7 @@
 #define MPICOLL_NODE_H
 
 #include "kernels.h"
+#include "trial.h"
 #include "waiting.h"
 
 enum { LINE = 64, MAILBOX_BYTES = 16384, SLOTS = 3, MAX_LOCAL_RANKS = 1024 };
@@ -72,6 +73,7 @@ typedef struct {
     const Span *offers;
     const Span *takes; /* where each rank's offer lands in this rank's target */
     size_t longest;    /* of every rank's offers */
+    Trial *trial;      /* NULL: always cached stores */
 } Movement;
 
 #define DESK_HEADER ((sizeof(Desk) + 4095) / 4096 * 4096)
@@ -82,6 +84,13 @@ static inline Desk *desk_of(const Node *node, int rank) {
 
 static inline char *slot_of(const Node *node, int rank, size_t slot) {
     return (char *)desk_of(node, rank) + DESK_HEADER + slot * node->slot_bytes;
+}
+
+/* Two ranks have two trays in their first slots, and swap them every round: this one holds the peer's
+ * piece of the round before, and takes this rank's next. A core that has just read a line can write it
+ * far sooner than a core that has to win it back. */
+static inline char *tray_of(const Node *node, int peer, size_t round, size_t stride) {
+    return round % 2 ? slot_of(node, peer, 0) + node->rank * stride : slot_of(node, node->rank, 0) + peer * stride;
 }
 
 static inline char *payload_of(const Node *node, int rank, uint32_t meeting, size_t bytes) {

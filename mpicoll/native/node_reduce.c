@@ -32,35 +32,67 @@ static Outcome reduce_in_place(Node *node, Waiter *waiter, const Reduction *redu
     return node_finish_round(node, waiter);
 }
 
+static size_t piece_count(const Node *node, const Span *shares, size_t piece) {
+    size_t longest = 0;
+    for (int rank = 0; rank < node->size; rank++)
+        if ((size_t)shares[rank].bytes > longest) longest = (size_t)shares[rank].bytes;
+    return (longest + piece - 1) / piece;
+}
+
+/* An owner folds the pieces in its trays, and refills each with its part of that peer's share. */
+static Outcome reduce_to_owners(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
+                                char *target, size_t piece) {
+    const int size = node->size, own = node->rank;
+    const Span *shares = reduction->shares;
+    const size_t pieces = piece_count(node, shares, piece);
+    for (size_t round = 0; round <= pieces; round++) {
+        size_t bytes = round ? piece_bytes((size_t)shares[own].bytes, round - 1, piece) : 0;
+        if (bytes) {
+            const size_t at = (round - 1) * piece;
+            const char *sources[size];
+            for (int rank = 0; rank < size; rank++)
+                sources[rank] = rank == own ? source + shares[own].at + at : tray_of(node, rank, round, piece);
+            reduction->fold(&(Operands){(char *[]){target + at}, sources, 1, size, reduction->divisor}, bytes);
+        }
+        for (int offset = 1; offset < size; offset++) {
+            const int owner = (own + offset) % size;
+            if ((bytes = piece_bytes((size_t)shares[owner].bytes, round, piece)))
+                kernels->copy(tray_of(node, owner, round, piece), source + shares[owner].at + round * piece, bytes);
+        }
+        if (round < pieces) TRY(node_finish_round(node, waiter));
+    }
+    return DONE;
+}
+
 /* Each piece takes three rounds, and three pieces are under way at a time:
  *   stage    a rank copies its part of the others' shares into its slot
  *   fold     each owner folds its share, and leaves the result in its right-hand neighbour's slot,
  *            over the lines that it has just pulled into its own cache
  *   collect  the ranks copy the results out */
-static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
-                                    char *target) {
+static Outcome reduce_and_collect(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
+                                  char *target, size_t piece) {
     const int size = node->size, own = node->rank;
     const Span *shares = reduction->shares;
-    const bool collected = reduction->deliver_to != TO_OWNERS, whole = receives_whole(node, reduction);
+    const bool whole = receives_whole(node, reduction);
     /* With two ranks, nobody else reads the slot that a rank collects from: it is refilled at once. */
-    const size_t depth = size == 2 || !collected ? 2 : SLOTS;
-    const size_t piece = node->slot_bytes / (size_t)size / LINE * LINE;
-    size_t longest = 0;
-    for (int rank = 0; rank < size; rank++)
-        if ((size_t)shares[rank].bytes > longest) longest = (size_t)shares[rank].bytes;
-    const size_t pieces = (longest + piece - 1) / piece, rounds = pieces + (collected ? 2 : 1);
+    const size_t depth = size == 2 ? 2 : SLOTS;
+    const size_t rounds = piece_count(node, shares, piece) + 2;
 
     for (size_t round = 0; round < rounds; round++) {
         for (int offset = 1; offset < size; offset++) {
             int owner = (own + offset) % size;
             Span share = shares[owner];
-            size_t bytes = round >= 2 && whole ? piece_bytes((size_t)share.bytes, round - 2, piece) : 0;
-            if (bytes)
-                kernels->copy(target + share.at + (round - 2) * piece,
-                              slot_of(node, (owner + 1) % size, (round - 2) % depth) + owner * piece, bytes);
-            if ((bytes = piece_bytes((size_t)share.bytes, round, piece)))
-                kernels->copy(slot_of(node, own, round % depth) + owner * piece, source + share.at + round * piece,
-                              bytes);
+            const size_t taken = round >= 2 && whole ? piece_bytes((size_t)share.bytes, round - 2, piece) : 0;
+            const size_t given = piece_bytes((size_t)share.bytes, round, piece), at = share.at + round * piece;
+            char *staged = slot_of(node, own, round % depth) + owner * piece;
+            if (taken && given && size == 2) {
+                kernels->trade(target + at - 2 * piece, taken, staged, source + at, given, false);
+                continue;
+            }
+            if (taken)
+                kernels->copy(target + at - 2 * piece,
+                              slot_of(node, (owner + 1) % size, (round - 2) % depth) + owner * piece, taken);
+            if (given) kernels->copy(staged, source + at, given);
         }
         size_t bytes = round >= 1 ? piece_bytes((size_t)shares[own].bytes, round - 1, piece) : 0;
         if (bytes) {
@@ -70,8 +102,8 @@ static Outcome reduce_through_slots(Node *node, Waiter *waiter, const Reduction 
             int target_count = 0;
             for (int rank = 0; rank < size; rank++)
                 sources[rank] = slot_of(node, rank, (round - 1) % depth) + own * piece;
-            if (collected && size > 1) targets[target_count++] = (char *)sources[(own + 1) % size];
-            if (whole || !collected) targets[target_count++] = target + (whole ? shares[own].at : 0) + at;
+            if (size > 1) targets[target_count++] = (char *)sources[(own + 1) % size];
+            if (whole) targets[target_count++] = target + shares[own].at + at;
             sources[own] = source + shares[own].at + at;
             reduction->fold(&(Operands){targets, sources, target_count, size, reduction->divisor}, bytes);
         }
@@ -97,5 +129,7 @@ Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction
             return reduce_in_place(node, waiter, reduction, sources, targets, node->size);
         }
     }
-    return reduce_through_slots(node, waiter, reduction, source, target);
+    const size_t piece = node->slot_bytes / (size_t)node->size / LINE * LINE;
+    return (reduction->deliver_to == TO_OWNERS ? reduce_to_owners : reduce_and_collect)(node, waiter, reduction, source,
+                                                                                        target, piece);
 }

@@ -1,4 +1,4 @@
-/* Plan(spans, steps, notice, **fields): an immutable description of one call. */
+/* Plan(spans, steps, notice, **fields): the description of one call. */
 #include "engine.h"
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *fields) {

@@ -113,7 +113,7 @@ static Outcome perform_with_node(Run *run, Lane *lane) {
     run->waiter->meanwhile_argument = run;
     Outcome outcome = step->verb == NODE_GATHER
                           ? node_move(node, run->waiter, run->program->digest,
-                                      &(Movement){false, &shares[node->rank], shares, longest}, from, to)
+                                      &(Movement){false, &shares[node->rank], shares, longest, NULL}, from, to)
                           : node_reduce(node, run->waiter, run->program->digest,
                                         &(Reduction){run->program->fold, 1, TO_OWNERS, shares, (size_t)bytes}, from,
                                         to + shares[node->rank].at);

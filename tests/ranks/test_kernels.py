@@ -35,3 +35,23 @@ def test_sums_of_squares_have_one_order():
     values = np.random.default_rng(0).standard_normal(4096, np.float32)
     columns = np.add.accumulate(values.astype(np.float64).reshape(-1, 32) ** 2)[-1]
     assert native.sum_squares(values, 4096).tolist() == [np.add.accumulate(columns)[-1]]
+
+
+@pytest.mark.parametrize("last_level_bytes", [1, 1 << 30])
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("length", [20_011, 900_001])
+def test_cached_and_streaming_copies(comm, monkeypatch, length, ranks, last_level_bytes):
+    """Eight calls take each kind of store in turn. The lengths are uneven, and off every alignment."""
+    monkeypatch.setattr(comm._group.process, "caches", (32 << 10, last_level_bytes))
+    with comm.split(comm.rank // ranks) as few:
+        counts = [length + 5003 * rank for rank in range(few.size)]
+        starts = np.cumsum([0, *counts])
+        own = slice(starts[few.rank], starts[few.rank + 1])
+        for call in range(8):
+            inputs = np.random.default_rng(call).integers(256, size=(few.size, starts[-1]), dtype=np.uint8)
+            x, total = inputs[few.rank], inputs.sum(0, dtype=np.uint8)
+            assert_same(few.broadcast(x.copy(), root=few.size - 1), inputs[-1])
+            assert_same(few.all_gather(inputs[0, own], counts=counts), inputs[0])
+            assert_same(few.all_to_all(x, counts=counts), inputs[:, own].ravel())
+            assert_same(few.reduce_scatter(x, counts=counts), total[own])
+            assert_same(few.all_reduce(x.copy()), total)
