@@ -6,16 +6,25 @@
  * lets the compiler vectorise even though a target may be a source. */
 
 #define BLOCK (2 * VECTOR)
-#define STORE(to, from) memcpy(to, from, VECTOR)
+/* GCC splits a memcpy of 32 bytes in two, and passes the halves through the stack. */
+#define STORE(to, from) (*(NAMED(Vector) *)(to) = *(const NAMED(Vector) *)(from))
+typedef char NAMED(Vector) __attribute__((vector_size(VECTOR), aligned(1), may_alias));
 
 #if VECTOR == 64
 #define LOAD_FLOAT16(to, from) _mm512_storeu_ps(to, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from))))
 #define STORE_FLOAT16(to, from) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(_mm512_loadu_ps(from), 0))
+#define STORE_FLOAT16_PAIR(to, from)                                                                              \
+    _mm512_storeu_si512(to, _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(_mm512_loadu_ps(from), 0)), \
+                                               _mm512_cvtps_ph(_mm512_loadu_ps((from) + 16), 0), 1))
 #define STREAM(to, from) _mm512_stream_si512((void *)(to), _mm512_loadu_si512(from))
 #define MOVE(to, from) _mm512_storeu_si512(to, _mm512_loadu_si512(from))
 #elif VECTOR == 32
 #define LOAD_FLOAT16(to, from) _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from))))
 #define STORE_FLOAT16(to, from) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(_mm256_loadu_ps(from), 0))
+#define STORE_FLOAT16_PAIR(to, from)                                                                               \
+    _mm256_storeu_si256((void *)(to),                                                                              \
+                        _mm256_inserti128_si256(_mm256_castsi128_si256(_mm256_cvtps_ph(_mm256_loadu_ps(from), 0)), \
+                                                _mm256_cvtps_ph(_mm256_loadu_ps((from) + 8), 0), 1))
 #define STREAM(to, from) _mm256_stream_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #define MOVE(to, from) _mm256_storeu_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #else
@@ -23,6 +32,8 @@
     EACH(k, VECTOR / 4) (to)[k] = from_float16((from)[k])
 #define STORE_FLOAT16(to, from) \
     EACH(k, VECTOR / 4) (to)[k] = to_float16((from)[k])
+#define STORE_FLOAT16_PAIR(to, from) \
+    EACH(k, VECTOR / 2) (to)[k] = to_float16((from)[k])
 #endif
 
 /* How a block of each kind of element is loaded into accumulators, and packed from them. */
@@ -32,8 +43,9 @@
     EACH(i, BLOCK / sizeof(type)) ((type *)(to))[i] = (from)[i]
 #define LOAD_F16(type, to, from) \
     EACH(v, 4) LOAD_FLOAT16((to) + v * VECTOR / 4, (const uint16_t *)(from) + v * VECTOR / 4)
+/* Whole vectors are stored, since a load that spans two stores has to wait for both. */
 #define PACK_F16(type, to, from) \
-    EACH(v, 4) STORE_FLOAT16((uint16_t *)(to) + v * VECTOR / 4, (from) + v * VECTOR / 4)
+    EACH(v, 2) STORE_FLOAT16_PAIR((uint16_t *)(to) + v * VECTOR / 2, (from) + v * VECTOR / 2)
 /* Two bfloat16 fill a 32-bit lane: a shift and a mask part them, with no shuffle. */
 #define LOAD_BF16(type, to, from)                          \
     EACH(i, BLOCK / 4) {                                   \
@@ -69,10 +81,14 @@
             /* Local copies keep the pointers in registers across the stores. */                                    \
             char *const targets[] = {all.targets[0], all.targets[all.target_count - 1]};                            \
             const char *const sources[] = {all.sources[0], all.sources[1]};                                         \
+            const bool plain_pair = all.target_count == 2 && all.divisor == 1;                                      \
             for (size_t at = 0; at < whole; at += BLOCK) {                                                          \
                 EACH(line, 2 * ((BLOCK + 63) / 64))                                                                 \
                     __builtin_prefetch(sources[line % 2] + at + line / 2 * 64 + PREFETCH_BYTES);                    \
-                NAMED(name##_block)(targets, all.target_count == 1 ? 1 : 2, sources, 2, all.divisor, at);           \
+                if (plain_pair)                                                                                     \
+                    NAMED(name##_block)(targets, 2, sources, 2, 1, at);                                             \
+                else                                                                                                \
+                    NAMED(name##_block)(targets, all.target_count == 1 ? 1 : 2, sources, 2, all.divisor, at);       \
             }                                                                                                       \
         } else {                                                                                                    \
             for (size_t at = 0; at < whole; at += BLOCK)                                                            \
@@ -234,6 +250,7 @@ static const Kernels NAMED(kernels) = {
 
 #undef LOAD_FLOAT16
 #undef STORE_FLOAT16
+#undef STORE_FLOAT16_PAIR
 #undef STREAM
 #undef MOVE
 #undef NAMED
