@@ -112,6 +112,34 @@ def script(tmp_path, ranks, text, **options):
     return program(ranks, tmp_path / "script.py", **options)
 
 
+def test_a_thawed_rank_does_not_trust_an_array_that_its_owner_took_back(tmp_path):
+    text = """
+comm = mpicoll.init(timeout=3)
+x, reader = comm.empty(1 << 26, np.float32), comm.all_gather_object(os.getpid())[1]
+x[:], out = 1, np.zeros(x.size * comm.rank, np.float32)
+comm.barrier()
+
+def freeze_once_it_reads():
+    while not out[0]:
+        pass
+    os.kill(reader, signal.SIGSTOP)
+
+if comm.rank == 1:
+    threading.Thread(target=freeze_once_it_reads).start()
+try:
+    comm.reduce_scatter(x, counts=[0, x.size], out=out)
+    print("sums", out.min(initial=2), out.max(initial=2), flush=True)
+except mpicoll.Error:
+    print("raised on", comm.rank, flush=True)
+    x[:] = 100
+if comm.rank == 0:
+    os.kill(reader, signal.SIGCONT)
+    time.sleep(2)
+"""
+    outcome = script(tmp_path, 2, text, deadline=40)
+    assert "raised on 0" in outcome.out and "raised on 1" in outcome.out, outcome.out + outcome.err
+
+
 @pytest.mark.parametrize("call", ["comm.barrier()", "comm.recv(None, 1)", "comm.barrier(async_op=True).wait()"])
 def test_ctrl_c_ends_a_wait_that_holds_no_gil(tmp_path, call):
     text = f"""
