@@ -12,27 +12,21 @@ typedef char NAMED(Vector) __attribute__((vector_size(VECTOR), aligned(1), may_a
 
 #if VECTOR == 64
 #define LOAD_FLOAT16(to, from) _mm512_storeu_ps(to, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from))))
-#define STORE_FLOAT16(to, from) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(_mm512_loadu_ps(from), 0))
-#define STORE_FLOAT16_PAIR(to, from)                                                                              \
+#define STORE_FLOAT16(to, from)                                                                                   \
     _mm512_storeu_si512(to, _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(_mm512_loadu_ps(from), 0)), \
                                                _mm512_cvtps_ph(_mm512_loadu_ps((from) + 16), 0), 1))
 #define STREAM(to, from) _mm512_stream_si512((void *)(to), _mm512_loadu_si512(from))
-#define MOVE(to, from) _mm512_storeu_si512(to, _mm512_loadu_si512(from))
 #elif VECTOR == 32
 #define LOAD_FLOAT16(to, from) _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from))))
-#define STORE_FLOAT16(to, from) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(_mm256_loadu_ps(from), 0))
-#define STORE_FLOAT16_PAIR(to, from)                                                                               \
+#define STORE_FLOAT16(to, from)                                                                                    \
     _mm256_storeu_si256((void *)(to),                                                                              \
                         _mm256_inserti128_si256(_mm256_castsi128_si256(_mm256_cvtps_ph(_mm256_loadu_ps(from), 0)), \
                                                 _mm256_cvtps_ph(_mm256_loadu_ps((from) + 8), 0), 1))
 #define STREAM(to, from) _mm256_stream_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
-#define MOVE(to, from) _mm256_storeu_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #else
 #define LOAD_FLOAT16(to, from) \
     EACH(k, VECTOR / 4) (to)[k] = from_float16((from)[k])
 #define STORE_FLOAT16(to, from) \
-    EACH(k, VECTOR / 4) (to)[k] = to_float16((from)[k])
-#define STORE_FLOAT16_PAIR(to, from) \
     EACH(k, VECTOR / 2) (to)[k] = to_float16((from)[k])
 #endif
 
@@ -45,7 +39,7 @@ typedef char NAMED(Vector) __attribute__((vector_size(VECTOR), aligned(1), may_a
     EACH(v, 4) LOAD_FLOAT16((to) + v * VECTOR / 4, (const uint16_t *)(from) + v * VECTOR / 4)
 /* Whole vectors are stored, since a load that spans two stores has to wait for both. */
 #define PACK_F16(type, to, from) \
-    EACH(v, 2) STORE_FLOAT16_PAIR((uint16_t *)(to) + v * VECTOR / 2, (from) + v * VECTOR / 2)
+    EACH(v, 2) STORE_FLOAT16((uint16_t *)(to) + v * VECTOR / 2, (from) + v * VECTOR / 2)
 /* Two bfloat16 fill a 32-bit lane: a shift and a mask part them, with no shuffle. */
 #define LOAD_BF16(type, to, from)                          \
     EACH(i, BLOCK / 4) {                                   \
@@ -100,24 +94,24 @@ EVERY_FOLD(FOLD)
 
 TARGET static void NAMED(copy)(char *target, const char *source, size_t bytes) {
     size_t at = 0;
-#ifdef MOVE
+#ifdef STREAM
     if (bytes >= STRING_COPY_BYTES && fast_string_copies) {
         __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
         return;
     }
     if (bytes >= 4 * BLOCK) {
         at = -(uintptr_t)target % VECTOR;
-        MOVE(target, source);
+        STORE(target, source);
         /* Never past the end, where the lines may be another core's. */
         for (; at + BLOCK + COPY_AHEAD_BYTES <= bytes; at += BLOCK) {
             EACH(line, BLOCK / 64) {
                 __builtin_prefetch(source + at + line * 64 + COPY_AHEAD_BYTES);
                 __builtin_prefetch(target + at + line * 64 + COPY_AHEAD_BYTES, 1);
             }
-            EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
+            EACH(v, 2) STORE(target + at + v * VECTOR, source + at + v * VECTOR);
         }
         for (; at + BLOCK <= bytes; at += BLOCK)
-            EACH(v, 2) MOVE(target + at + v * VECTOR, source + at + v * VECTOR);
+            EACH(v, 2) STORE(target + at + v * VECTOR, source + at + v * VECTOR);
     }
 #endif
     memcpy(target + at, source + at, bytes - at);
@@ -141,7 +135,7 @@ TARGET static void NAMED(stream)(char *target, const char *source, size_t bytes)
 TARGET static void NAMED(trade)(char *target, size_t taken, char *tray, const char *source, size_t given,
                                 bool streamed) {
     size_t at = 0;
-#ifdef MOVE
+#ifdef STREAM
     const size_t both = taken < given ? taken : given;
     if (both >= 4 * BLOCK && !fast_string_copies) {
         at = -(uintptr_t)target % 64;
@@ -155,8 +149,8 @@ TARGET static void NAMED(trade)(char *target, size_t taken, char *tray, const ch
             if (streamed)
                 EACH(v, 64 / VECTOR) STREAM(target + at + v * VECTOR, tray + at + v * VECTOR);
             else
-                EACH(v, 64 / VECTOR) MOVE(target + at + v * VECTOR, tray + at + v * VECTOR);
-            EACH(v, 64 / VECTOR) MOVE(tray + at + v * VECTOR, source + at + v * VECTOR);
+                EACH(v, 64 / VECTOR) STORE(target + at + v * VECTOR, tray + at + v * VECTOR);
+            EACH(v, 64 / VECTOR) STORE(tray + at + v * VECTOR, source + at + v * VECTOR);
         }
         if (streamed) _mm_sfence();
     }
@@ -169,7 +163,7 @@ TARGET static void NAMED(narrow_f16)(char *target, const char *source, size_t co
     uint16_t *to = (uint16_t *)target;
     const float *from = (const float *)source;
     size_t at = 0;
-    for (; at + VECTOR / 4 <= count; at += VECTOR / 4) STORE_FLOAT16(to + at, from + at);
+    for (; at + VECTOR / 2 <= count; at += VECTOR / 2) STORE_FLOAT16(to + at, from + at);
     for (; at < count; at++) to[at] = to_float16(from[at]);
 }
 
@@ -250,9 +244,7 @@ static const Kernels NAMED(kernels) = {
 
 #undef LOAD_FLOAT16
 #undef STORE_FLOAT16
-#undef STORE_FLOAT16_PAIR
 #undef STREAM
-#undef MOVE
 #undef NAMED
 #undef SET_NAME
 #undef TARGET

@@ -86,6 +86,9 @@ static inline char *slot_of(const Node *node, int rank, size_t slot) {
     return (char *)desk_of(node, rank) + DESK_HEADER + slot * node->slot_bytes;
 }
 
+/* A slot cut into a piece for each rank. */
+static inline size_t dealt_piece(const Node *node) { return node->slot_bytes / (size_t)node->size / LINE * LINE; }
+
 /* Two ranks have two trays in their first slots, and swap them every round: this one holds the peer's
  * piece of the round before, and takes this rank's next. A core that has just read a line can write it
  * far sooner than a core that has to win it back. */

@@ -104,7 +104,7 @@ static inline size_t smaller(size_t one, size_t other) { return one < other ? on
 /* Large pieces cross faster, but a call needs a few for its ranks to work at the same time. */
 static size_t piece_for(const Node *node, const Movement *movement) {
     const size_t size = (size_t)node->size, least = node->slot_bytes / 2, quarter = movement->longest / 4;
-    if (movement->dealt) return node->slot_bytes / size / LINE * LINE;
+    if (movement->dealt) return dealt_piece(node);
     return smaller(quarter > least ? quarter : least, smaller(SLOTS * least, MAPPED_BYTES / size)) / LINE * LINE;
 }
 

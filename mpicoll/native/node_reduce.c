@@ -44,10 +44,10 @@ static size_t piece_count(const Node *node, const Span *shares, size_t piece) {
 
 /* An owner folds the pieces in its trays, and refills each with its part of that peer's share. */
 static Outcome reduce_to_owners(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
-                                char *target, size_t piece) {
+                                char *target) {
     const int size = node->size, own = node->rank;
     const Span *shares = reduction->shares;
-    const size_t pieces = piece_count(node, shares, piece);
+    const size_t piece = dealt_piece(node), pieces = piece_count(node, shares, piece);
     for (size_t round = 0; round <= pieces; round++) {
         size_t bytes = round ? piece_bytes((size_t)shares[own].bytes, round - 1, piece) : 0;
         if (bytes) {
@@ -73,13 +73,13 @@ static Outcome reduce_to_owners(Node *node, Waiter *waiter, const Reduction *red
  *            over the lines that it has just pulled into its own cache
  *   collect  the ranks copy the results out */
 static Outcome reduce_and_collect(Node *node, Waiter *waiter, const Reduction *reduction, const char *source,
-                                  char *target, size_t piece) {
+                                  char *target) {
     const int size = node->size, own = node->rank;
     const Span *shares = reduction->shares;
     const bool whole = receives_whole(node, reduction);
     /* With two ranks, nobody else reads the slot that a rank collects from: it is refilled at once. */
     const size_t depth = size == 2 ? 2 : SLOTS;
-    const size_t rounds = piece_count(node, shares, piece) + 2;
+    const size_t piece = dealt_piece(node), rounds = piece_count(node, shares, piece) + 2;
 
     for (size_t round = 0; round < rounds; round++) {
         for (int offset = 1; offset < size; offset++) {
@@ -132,7 +132,6 @@ Outcome node_reduce(Node *node, Waiter *waiter, uint64_t digest, const Reduction
             return reduce_in_place(node, waiter, reduction, sources, targets, node->size);
         }
     }
-    const size_t piece = node->slot_bytes / (size_t)node->size / LINE * LINE;
-    return (reduction->deliver_to == TO_OWNERS ? reduce_to_owners : reduce_and_collect)(node, waiter, reduction, source,
-                                                                                        target, piece);
+    if (reduction->deliver_to == TO_OWNERS) return reduce_to_owners(node, waiter, reduction, source, target);
+    return reduce_and_collect(node, waiter, reduction, source, target);
 }
